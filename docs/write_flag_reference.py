@@ -31,7 +31,7 @@ _OPENING = """# Flags
 Booleans take `true` or `false`. A flag beats `--config`, which beats the launcher's config file.
 `qlora-dist init DIR` has no flags.
 
-## `sft`, `dpo`, `kto`, `grpo` and `reward`
+## `sft`, `dpo`, `kto`, `grpo`, `reward` and `distill`
 
 Each refuses by name those that have no meaning for it.
 A resumed run may change all but those marked *fixed*. Where a flag names a model or data, the content is compared."""

@@ -32,7 +32,7 @@ refuse_name() {
     refuse "'$1' names no config in $root." "Put one of these first: ${names}doctor."
 }
 
-is_command() { [[ $1 =~ ^(sft|dpo|kto|grpo|reward|sweep)$ ]]; }
+is_command() { [[ $1 =~ ^(sft|dpo|kto|grpo|reward|distill|sweep)$ ]]; }
 
 # Sets `program` to the module and flags that a config's name and a command stand for under torchrun.
 choose_program() {

@@ -4,7 +4,7 @@
 #     sbatch launch/fsdp.sbatch --base_model MODEL --dataset DATA --output_dir OUT
 #     sbatch --nodes 4 launch/fsdp.sbatch hsdp --config RECIPE.yaml
 #
-# A command may come before the flags: sft, dpo, kto, grpo, reward or sweep.
+# A command may come before the flags: sft, dpo, kto, grpo, reward, distill or sweep.
 # launch/submit.sh checks the job before it queues.
 #
 # Most clusters need these two. Fill them in and remove one # from each, or give them to sbatch.

@@ -49,7 +49,7 @@ spec:
           image: IMAGE  # Built from the project's Dockerfile.
           command: [/opt/qlora/launch/platform.sh, kubernetes]
           args:
-            - auto  # As for torchrun.sh. dpo, kto, grpo or reward may follow.
+            - auto  # As for torchrun.sh. dpo, kto, grpo, reward or distill may follow.
             - --config=/config/run.yaml
             - --remote_dir=s3://BUCKET/my-run
             - --output_dir=/scratch/output

@@ -83,7 +83,7 @@ def find_objective(flags: dict[str, str]) -> str:
     named = flags.get("objective")
     with contextlib.suppress(KeyError, OSError, ValueError, TypeError, yaml.YAMLError):
         named = named or yaml.safe_load(Path(flags["config"]).read_bytes())["objective"]
-    return named if named in ("dpo", "kto", "grpo", "reward") else "sft"
+    return named if named in ("dpo", "kto", "grpo", "reward", "distill") else "sft"
 
 
 def train(flags: dict[str, str], hosts: list[str], resources: dict[str, Any]) -> tuple[int, str]:

@@ -30,7 +30,7 @@ setup: |
   esac
   ~/qlora-venv/bin/pip install $TORCH "$package"
 
-# `auto` is as for torchrun.sh, and dpo, kto, grpo or reward may follow it. A spot machine may go without a signal.
+# `auto` is as for torchrun.sh, and dpo, kto, grpo, reward or distill may follow it. A spot machine may go without a signal.
 run: |
   source ~/qlora-venv/bin/activate
   exec bash launch/platform.sh skypilot auto --config run.yaml \

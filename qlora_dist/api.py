@@ -160,6 +160,8 @@ def measure(
         if "loss_type" in first.given:
             defaults |= dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"))
         defaults |= {"reward_weights": None} if "reward_funcs" in first.given else {}
+        if "teacher_model" in first.given:
+            defaults |= dict.fromkeys(("teacher_quantization", "teacher_revision"))
         parsed = parse({**defaults, "dataset": data.eval_dataset}, True)
         for note in parsed.notes:
             logger.info(note)

@@ -63,6 +63,7 @@ _TRAINING_DESCRIPTIONS = {
     "kto": "Train on answers that are labelled good or bad, by KTO.",
     "grpo": "Train on prompts and rewards by GRPO, sampling from the model that is trained.",
     "reward": "Train a Bradley-Terry reward model on pairs of a chosen and a rejected answer.",
+    "distill": "Learn a teacher's next-token distributions, on the student's own answers or the data's.",
 }
 
 _TEMPLATE_FOLDERS = ("launch", "accelerate_configs", "deepspeed_configs", "recipes")
@@ -136,7 +137,7 @@ def _dispatch_command(argv: list[str]) -> int:
 
 
 def train_command(objective: str, argv: list[str]) -> int:
-    """Run `sft`, `dpo`, `kto`, `grpo` or `reward`."""
+    """Run the training command that is named after `objective`."""
 
     summary = _TRAINING_DESCRIPTIONS[objective]
     description = f"{summary} Run it again in the same output_dir, and it goes on where it was."
@@ -325,6 +326,12 @@ def _format_evaluation_text(result: "Evaluation") -> str:
     scores += f"\n{result.classification.floor}" if result.classification else ""
     if result.objective == "grpo":
         return f"Greedy completions of {result.examples:,} {'held-out ' * result.held_out}prompts.{scores}"
+    if result.objective == "distill":
+        scores += "".join(f"\nThe teacher's {name}: {it:.4f}." for name, it in result.teacher_metrics.items())
+        return (
+            f"Divergence from the teacher: {result.eval_loss:.4f} nats for each token, over the answers to"
+            f" {result.examples:,} {'held-out ' * result.held_out}prompts.{scores}"
+        )
     if result.objective != "sft":
         count = (
             f"{result.examples // 2:,} pairs" if result.objective != "kto" else f"{result.examples:,} answers"
@@ -457,6 +464,10 @@ COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
         "train on prompts, by rewards for the model's own answers",
     ),
     "reward": (functools.partial(train_command, "reward"), "train a reward model on pairs"),
+    "distill": (
+        functools.partial(train_command, "distill"),
+        "train on prompts, to answer as a teacher would",
+    ),
     "sweep": (sweep_command, "train once for each combination of settings, and name the best"),
     "inspect": (inspect_command, "show the examples as the model will see them, and what is supervised"),
     "plan": (plan_command, "say whether a run fits given hardware, and with which settings"),

@@ -84,6 +84,8 @@ class RunResult:
     change_intervals: dict[str, list[float]] = field(default_factory=dict)
     intervals: dict[str, list[float]] = field(default_factory=dict)
     """The 95% intervals of accuracy and macro_f1 in `eval_metrics`."""
+    teacher_metrics: dict[str, float] = field(default_factory=dict)
+    """In distill: the teacher's scores on the held-out rows."""
     no_signal: str | None = None
     """In grpo: why the last updates had nothing to learn from, if that ended the run or held all through it."""
 

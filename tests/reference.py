@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.distributions import Categorical, kl_divergence
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -78,7 +79,7 @@ class Reference:
         assert outcome.result["tokens"] == self.tokens
 
 
-def train_plainly(flags, *, model=None, device="cpu", **lora):
+def train_plainly(flags, *, model=None, device="cpu", mean_loss=mean_loss, **lora):
     """What `sft` with these flags must do. `model` replaces the base, and `lora` adds to peft's config."""
     dtype, rank, size = flags["dtype"], flags["lora_r"], flags["global_batch_size"]
     quantization = flags.get("quantization", "nf4" if rank else "none")
@@ -119,6 +120,16 @@ def train_plainly(flags, *, model=None, device="cpu", **lora):
             model.eval(), encode(flags["base_model"], flags["eval_dataset"]), dtype
         ).item()
     return reference
+
+
+def divergence(student, teacher, beta):
+    """Each token's, from whole logits: the forward KL at 0, the reverse at 1, and between the generalised JSD."""
+    size = min(student.shape[-1], teacher.shape[-1])
+    own, theirs = (Categorical(logits=it[..., :size]) for it in (student, teacher))
+    if beta in (0, 1):
+        return kl_divergence(own, theirs) if beta else kl_divergence(theirs, own)
+    mixture = Categorical(probs=beta * theirs.probs + (1 - beta) * own.probs)
+    return beta * kl_divergence(theirs, mixture) + (1 - beta) * kl_divergence(own, mixture)
 
 
 def load_dequantized(base_model):

@@ -38,6 +38,10 @@ class Notes:
     """In a preference run, whose reference it is: in full, to be found from any working folder."""
     choices: dict[str, Any] | None = None
     """The fields of its `Choices`. With no --choices, its answers if those are plainly labels."""
+    teacher_fingerprint: str | None = None
+    """Of a teacher's weights and its prompts."""
+    teacher_path: str | None = None
+    """--teacher_model in full, to be found from any working folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +82,10 @@ class RunRecord:
             for name, value in after.items()
             if before[name] != value
         ]
+        if self.notes.teacher_fingerprint != now.notes.teacher_fingerprint and not self.has_other_tokens(now):
+            lines.append(
+                f"the teacher's weights or its prompts differ from those of {self.notes.teacher_path}"
+            )
         contents = {
             "model_fingerprint": f"the base model's weights or config differ from those of {self.base_model}",
             "data_fingerprint": "the training data gives other tokens or images",

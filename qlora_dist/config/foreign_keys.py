@@ -59,7 +59,8 @@ _CHOSEN_HERE = "speed, memory and layout are chosen here"
 _PLUMBING = "it steers the other trainer's plumbing"
 _FROM_ENVIRONMENT = "trackers take their settings from the environment"
 _BY_COMMAND = (
-    "The command says what is trained: sft, kto, grpo, reward, or dpo, whose --loss_type also has ipo, orpo and simpo."
+    "The command says what is trained: sft, kto, grpo, reward, distill, or dpo, whose --loss_type also has ipo, orpo"
+    " and simpo."
     " Run that one and remove this key. sft alone is not what the config asks for, and PPO isn't here."
 )
 _ONE_BATCH = (

@@ -34,9 +34,15 @@ class GRPOSettings:
     )
     reward_weights: list[float] | None = flag(None, "A weight for each reward. Default: 1 each.")
     num_generations: int = flag(8, "Completions of each prompt, which are compared with each other.")
-    max_completion_length: int = flag(512, "The most tokens of a completion, with its tools' results.")
-    temperature: float = flag(1.0, "Of sampling, and of the log-probabilities in the loss.")
-    top_p: float = flag(1.0, "Sample from the likeliest tokens that together have this probability.")
+    max_completion_length: int = flag(
+        512, "The most tokens of a completion, with its tools' results. Also in distill."
+    )
+    temperature: float = flag(
+        1.0, "Of sampling, and of the log-probabilities in the loss. Also in distill, for both models."
+    )
+    top_p: float = flag(
+        1.0, "Sample from the likeliest tokens that together have this probability. Also in distill."
+    )
     num_iterations: int = flag(1, "Updates on each batch of completions.")
     epsilon: float = flag(0.2, "A token's probability ratio is clipped below 1 - epsilon.")
     epsilon_high: float | None = flag(None, "And above 1 + epsilon_high. Default: epsilon.")
@@ -74,7 +80,7 @@ class GRPOSettings:
             raise InputError(f"--top_p is {self.top_p}.", "Give a value of at most 1.")
         if not 0.01 <= self.temperature <= 100:
             raise InputError(
-                f"--temperature is {self.temperature}, and a prompt's completions must differ to be compared.",
+                f"--temperature is {self.temperature}, and the loss divides the logits by it.",
                 "Give a value from 0.01 to 100. 1 is usual.",
             )
         if self.max_tool_calling_iterations and not self.tools:
@@ -149,4 +155,6 @@ class GRPOSettings:
 
 
 GRPO_FLAGS: Mapping[str, object] = {field.name: field.default for field in get_flag_fields(GRPOSettings)}
-"""Each flag of grpo alone, with its default."""
+"""Each flag of this section, with its default."""
+SAMPLING_FLAGS = ("max_completion_length", "temperature", "top_p")
+"""Those of them that distill takes too."""

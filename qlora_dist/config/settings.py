@@ -12,6 +12,7 @@ import yaml
 
 from qlora_dist.config.choices import parse_choices
 from qlora_dist.config.data import DataSettings, parse_dataset_specs
+from qlora_dist.config.distill import DISTILL_FLAGS, DistillSettings
 from qlora_dist.config.flags import (
     ErrorCollector,
     flag,
@@ -23,7 +24,7 @@ from qlora_dist.config.flags import (
     split_comma_list,
 )
 from qlora_dist.config.functions import BUILT_IN_METRICS, LABEL_METRICS, PYTHON_CALLABLE_MARKER
-from qlora_dist.config.grpo import GRPO_FLAGS, GRPO_LEARNING_RATES, GRPOSettings
+from qlora_dist.config.grpo import GRPO_FLAGS, GRPO_LEARNING_RATES, SAMPLING_FLAGS, GRPOSettings
 from qlora_dist.config.model import STRATEGY_TRAITS, AdapterSettings, ModelSettings, ParallelSettings
 from qlora_dist.config.training import (
     PREFERENCE_LEARNING_RATES,
@@ -36,6 +37,12 @@ from qlora_dist.errors import InputError
 
 IntervalStrategy = Literal["epoch", "steps", "no"]
 _IMAGE_FLAGS = ("train_vision", "max_image_pixels", "image_folder", "fetch_images", "box_units")
+# The flags that only some objectives have. Any other run refuses them, and doesn't store them.
+_OWN_FLAGS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(GRPO_FLAGS, ("grpo",)),
+    **dict.fromkeys(DISTILL_FLAGS, ("distill",)),
+    **dict.fromkeys(SAMPLING_FLAGS, ("grpo", "distill")),
+}
 _METRIC_NAMES = (*BUILT_IN_METRICS, *LABEL_METRICS)
 
 
@@ -304,8 +311,10 @@ class Settings:
     evaluation: EvaluationSettings
     objective: ObjectiveSettings
     grpo: GRPOSettings
+    distill: DistillSettings
 
     def __post_init__(self) -> None:
+        self._refuse_other_objectives_flags()
         self._check_grpo_flags()
         self._refuse_remote_dir_as_data()
         self._check_reward_flags()
@@ -356,21 +365,24 @@ class Settings:
                     f"Give the run a folder of its own, such as {url}/run-1.",
                 )
 
-    def _check_grpo_flags(self) -> None:
-        if not self.objective.samples:
-            if name := next(
-                (it for it, default in GRPO_FLAGS.items() if vars(self.grpo)[it] != default), None
-            ):
+    def _refuse_other_objectives_flags(self) -> None:
+        objective, given = self.objective.objective, vars(self.grpo) | vars(self.distill)
+        for name, owners in _OWN_FLAGS.items():
+            if objective not in owners and given[name] != FLAG_FIELDS[name].default:
                 raise InputError(
-                    f"--{name} is for grpo, and has no meaning for {self.objective.objective}.",
-                    "Remove it; or run grpo, which other commands take as --objective.",
+                    f"--{name} is for {' and '.join(owners)}, and has no meaning for {objective}.",
+                    f"Remove it; or run {owners[0]}, which other commands take as --objective.",
                 )
-        elif self.objective.beta and self.adapter.is_full_finetune:
+
+    def _check_grpo_flags(self) -> None:
+        if not self.objective.has_rewards:
+            return
+        if self.objective.beta and self.adapter.is_full_finetune:
             raise InputError(
                 "--beta needs a reference, which is the adapter switched off, and --lora_r 0 has no adapter.",
                 "Remove --beta, as most recipes do; or train an adapter.",
             )
-        elif self.run.max_eval_loss is not None:
+        if self.run.max_eval_loss is not None:
             raise InputError(
                 "--max_eval_loss has no meaning for grpo, whose loss says nothing of the model.",
                 "Remove it, and read `reward` among the eval_metrics of result.json.",
@@ -401,7 +413,7 @@ class Settings:
             values |= {"has_rewards": True, "completions_per_prompt": count or 1}
         elif values.get("objective") == "reward":
             values = {"learning_rate": REWARD_LEARNING_RATES[values.get("lora_r") == 0], **values}
-        elif values.get("objective", "sft") != "sft":
+        elif values.get("objective") in ("dpo", "kto"):
             values = {"learning_rate": PREFERENCE_LEARNING_RATES[values.get("lora_r") == 0], **values}
         values = {**values, "has_score_head": values.get("objective") == "reward"}
         return cls(
@@ -409,12 +421,13 @@ class Settings:
         )
 
     def to_flat(self) -> dict[str, Any]:
-        """Each flag's value. Those of grpo alone are left out of any other run."""
+        """Each flag's value. Those of grpo and distill alone are left out of any other run."""
+        objective = self.objective.objective
         values = {
             name: value
             for section in SETTINGS_SECTIONS
-            if section != "grpo" or self.objective.samples
             for name, value in vars(getattr(self, section)).items()
+            if objective in _OWN_FLAGS.get(name, (objective,))
         }
         return {name: value for name, value in values.items() if name in FLAG_FIELDS}
 

@@ -31,7 +31,7 @@ OptimizerName = Literal[
     "sgd",
 ]
 
-ObjectiveName = Literal["sft", "dpo", "kto", "grpo", "reward"]
+ObjectiveName = Literal["sft", "dpo", "kto", "grpo", "reward", "distill"]
 REFERENCE_FREE_LOSSES = ("orpo", "simpo")
 LOSS_TYPES = {
     "dpo": (
@@ -69,14 +69,17 @@ PREFERENCE_LEARNING_RATES = (2e-5, 1e-6)
 REWARD_LEARNING_RATES = (1e-4, 1e-5)
 # The objectives for which each flag has a meaning.
 _OBJECTIVES_BY_FLAG = {
-    **dict.fromkeys(("beta", "loss_type"), ("dpo", "kto", "grpo")),
+    "beta": ("dpo", "kto", "grpo", "distill"),
+    "loss_type": ("dpo", "kto", "grpo"),
     **dict.fromkeys(("chosen_column", "rejected_column"), ("dpo", "kto", "reward")),
     "center_rewards_coefficient": ("reward",),
     **dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"), ("dpo",)),
     **dict.fromkeys(("desirable_weight", "undesirable_weight", "label_column"), ("kto",)),
-    "completion_column": ("sft", "kto", "grpo"),
+    "completion_column": ("sft", "kto", "grpo", "distill"),
     **dict.fromkeys(("packing", "neftune_noise_alpha", "exact_context", "choices"), ("sft",)),
-    **dict.fromkeys(("dataset_text_field", "response_template", "instruction_template"), ("sft", "grpo")),
+    **dict.fromkeys(
+        ("dataset_text_field", "response_template", "instruction_template"), ("sft", "grpo", "distill")
+    ),
 }
 _INAPPLICABLE_FLAG_FIXES = {
     "label_column": "If it names the label to learn, give it as --completion_column instead."
@@ -268,7 +271,8 @@ class ObjectiveSettings:
     )
     beta: float | None = flag(
         None,
-        "The higher, the closer the model stays to the reference. Default: 0.1 in dpo and kto, 0 in grpo.",
+        "The higher, the closer the model stays to the reference. Default: 0.1 in dpo and kto, 0 in grpo."
+        " In distill, 0 is the forward KL, 1 (the default) the reverse KL, and between is the generalised JSD.",
     )
     loss_type: list[str] | str | None = flag(
         None,
@@ -292,6 +296,13 @@ class ObjectiveSettings:
         reject_inapplicable_flags(self.objective, vars(self))
         require_at_least(self, 0, "center_rewards_coefficient")
         if self.objective in ("sft", "reward"):
+            return
+        if self.objective == "distill":
+            if not 0 <= (beta := 1.0 if self.beta is None else self.beta) <= 1:
+                raise InputError(
+                    f"--beta is {beta}.", "Give 0 for the forward KL, 1 for the reverse, or between."
+                )
+            vars(self).update(beta=float(beta))
             return
         if self.objective != "grpo":
             require_positive(self, "beta")
@@ -350,8 +361,16 @@ class ObjectiveSettings:
 
     @property
     def samples(self) -> bool:
-        """Whether the model writes the completions that it is trained on."""
+        """Whether the rows are prompts, and the model writes completions that it is trained on."""
+        return self.objective in ("grpo", "distill")
+
+    @property
+    def has_rewards(self) -> bool:
         return self.objective == "grpo"
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.objective == "distill"
 
     def reject_inapplicable_data_flags(self, data: DataSettings, neftune_noise_alpha: float | None) -> None:
         """Refuse the data flags that have no meaning for this objective, also those that a source sets for itself."""

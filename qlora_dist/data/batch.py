@@ -351,6 +351,7 @@ def collate_packed(
     *,
     share: bool,
     as_trie: bool = False,
+    merges_repeats: bool = True,
     local_span: Callable[[int], slice] | None = None,
 ) -> PackedBatch:
     """Packs the examples into one sequence. With `share`, a prefix that several have stands once.
@@ -368,7 +369,7 @@ def collate_packed(
         targets.append(example.labels[before_target + 1])
     pairs = np.stack([np.concatenate(predict_from), np.concatenate(targets)])
     repeats = None
-    if as_trie or pairs.shape[1] > len(positions):
+    if merges_repeats and (as_trie or pairs.shape[1] > len(positions)):
         # A supervised prefix would go through the head once for each example.
         pairs, repeats = np.unique(pairs, axis=1, return_inverse=True)
     count, own = pairs.shape[1], None

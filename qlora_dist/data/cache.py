@@ -44,6 +44,7 @@ EXAMPLE_INDEX_DTYPE = np.dtype(
         ("first_prompt", np.uint64),
         ("last_prompt", np.uint64),
         ("margin", np.float32),  # for a reward model: by how much its pair's chosen answer should lead
+        ("answer_length", np.int32),  # of a prompt: that of its record's `answer_ids`
     ]
 )
 
@@ -192,6 +193,8 @@ class PromptRecord(NamedTuple):
     """Counted within its source."""
     number: int | str = 0
     """As in `Row`."""
+    answer_ids: Sequence[int] = ()
+    """The tokens of the row's own answer, with the one that ends it, if the run learns on those."""
 
 
 def append_prompt_records(folder: Path, starts: np.ndarray, records: Sequence[PromptRecord]) -> None:
@@ -219,6 +222,8 @@ class TokenizedDataset:
         self.continues: np.ndarray = np.array(index["continues"])
         self.is_bad: np.ndarray = np.array(index["is_bad"])
         self.margins: np.ndarray = index["margin"]
+        self.answer_lengths: np.ndarray = index["answer_length"]
+        self.digests: np.ndarray = index["digest"]
         self.origins: np.ndarray = index[["source", "row"]]
 
     @property

@@ -225,7 +225,9 @@ class DataPipeline:
             prompt_format = dataclasses.replace(prompt_format, inherited=self._defaults)
             prompt_format = with_choices_column(prompt_format, (it := settings.asked_choices) and it.column)
             make = (
-                functools.partial(PromptTokenizer, tools=self.rollouts.tools)
+                functools.partial(
+                    PromptTokenizer, tools=self.rollouts.tools, keeps_answers=self.rollouts.keeps_answers
+                )
                 if self.rollouts
                 else RowTokenizer
             )
@@ -256,16 +258,22 @@ def prepare_data(
     inherited: PromptDefaults | None = None,
     rollouts: RolloutOptions | None = None,
     stratifies: bool | None = None,
+    keeps_every_row: bool = False,
 ) -> PreparedData:
     """Returns the examples, from the cache if it has them. `trained` is how an earlier run read its sources.
 
     `stratifies` is whether that run held out by label. See `DataPipeline` for `processor`, `inherited` and `rollouts`.
+    `keeps_every_row` is for a second reading, in which rows are looked up by their origin: none is left out by a
+    source's weight or as a duplicate, and nothing is said of them again.
     """
     pipeline = DataPipeline(
         settings, tokenizer, context_length, vocab_size, start_date, objective, processor, inherited, rollouts
     )
     training, held_out = _find_sources(settings)
-    report_skipped_files([*training, *held_out], settings.has_legacy_rules)
+    if keeps_every_row:
+        training = [dataclasses.replace(it, spec=dataclasses.replace(it.spec, weight=1.0)) for it in training]
+    else:
+        report_skipped_files([*training, *held_out], settings.has_legacy_rules)
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
     planner, training_plans, held_out_plans = pipeline.plan_sources(training, held_out, trained)
     plans = [*training_plans, *held_out_plans]
@@ -278,8 +286,8 @@ def prepare_data(
     build = TokenCacheBuilder(
         training=training_plans,
         held_out=held_out_plans,
-        eval_fraction=settings.eval_fraction,
-        deduplicate=settings.deduplicate,
+        eval_fraction=None if keeps_every_row else settings.eval_fraction,
+        deduplicate=settings.deduplicate and not keeps_every_row,
         show_progress=show_progress,
         shows_images=bool(processor) and any(map(first_rows_have_images, training_plans)),
         stratifies=splits_by_label(settings.choices) if stratifies is None else stratifies,
@@ -295,7 +303,7 @@ def prepare_data(
         if changed := next((path for path, digest in digests.items() if file_digest(path) != digest), None):
             raise InputError(f"{changed} changed while it was being read.", "Start again once it is written.")
 
-    key = _token_cache_key(build, digests, rollouts and rollouts.tools)
+    key = _token_cache_key(build, digests, rollouts and [rollouts.tools, rollouts.keeps_answers])
     while True:
         folder = find_or_build_cache(cache_root(settings.cache_dir), key, write)
         record = json.loads((folder / CACHE_RECORD_FILE).read_text())
@@ -306,18 +314,20 @@ def prepare_data(
     counts = [source["counts"] for source in record["sources"]]
     planner.check_no_lost_columns(plans, counts)
     longest = max(part["longest"] for part in (record["train"], record["eval"]) if part)
+    train = TokenizedDataset(folder, "train")
+    held_out_store = TokenizedDataset(folder, "eval") if record["eval"] else None
     if rollouts:
-        longest += rollouts.max_completion_length
+        answered = [int((it.lengths + it.answer_lengths).max()) for it in (train, held_out_store) if it]
+        longest = max(longest + rollouts.max_completion_length, *answered)
     max_length = settings.max_length or min(longest, context_length or longest)
     summary = summarise_dataset(record, plans, len(training_plans), max_length)
-    train = TokenizedDataset(folder, "train")
     if train.image_store:
         summary["pictures"] = summarise_images(train.image_store)
-    for warning in dataset_warnings(summary, for_training):
+    for warning in () if keeps_every_row else dataset_warnings(summary, for_training):
         logger.warning(warning)
     return PreparedData(
         train=train,
-        eval=TokenizedDataset(folder, "eval") if record["eval"] else None,
+        eval=held_out_store,
         max_length=max_length,
         fingerprint=record["fingerprint"],
         eval_fingerprint=record["eval_fingerprint"],
@@ -446,7 +456,7 @@ def uses_chat_template(plan: SourcePlan) -> bool:
     return any(file.style == "chat" for file in plan.files.values())
 
 
-def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], tools: object) -> str:
+def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], rollouts: object) -> str:
     """Hashes all that the tokens depend on: no path, and the date only if the template prints one."""
 
     def inputs(plan: SourcePlan) -> list[object]:
@@ -468,7 +478,7 @@ def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], tools: 
         [
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
-            (converter.length_limit, converter.vocab_size, converter.objective, json.dumps(tools)),
+            (converter.length_limit, converter.vocab_size, converter.objective, json.dumps(rollouts)),
             (build.eval_fraction, build.deduplicate, build.stratifies, build.training[0].settings.choices),
             rules and (rules.processor.identity, rules.resolver.may_fetch),
         ]

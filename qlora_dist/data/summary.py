@@ -196,7 +196,8 @@ def summarise_dataset(
     }
     if not plans[0].converter.needs_answer:
         counted = (column_counts(it["counts"], REWARD_COLUMNS_KEY) for it in record["sources"])
-        totals["reward_columns"] = list(dict.fromkeys(name for own in counted for _, name, _ in own))
+        columns = dict.fromkeys(name for own in counted for _, name, _ in own)
+        totals["reward_columns"] = list(columns) if plans[0].converter.objective == "grpo" else []
     if record["labels"]:
         totals["labels"] = record["labels"]
     return {**record["train"], **totals, "max_length": max_length, "eval": record["eval"], "sources": sources}
@@ -382,7 +383,7 @@ def format_data_summary(summary: dict[str, Any]) -> list[str]:
     if images := summary.get("pictures"):
         span = " to ".join(f"{it:,}" for it in sorted({images["fewest_tokens"], images["most_tokens"]}))
         lines.append(f"Images: {images['distinct']:,} distinct, of {span} tokens each")
-    if "reward_columns" in summary:
+    if summary.get("reward_columns"):
         lines.append(f"The rewards get the columns {', '.join(summary['reward_columns'][:_LISTED_COLUMNS])}")
     lines += [
         f"Training: {_format_split_size(summary)}; {summary['duplicates']:,} duplicates",

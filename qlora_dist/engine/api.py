@@ -37,10 +37,10 @@ from qlora_dist.engine.arguments import (
 )
 from qlora_dist.engine.checks.checksums import ModelCheckError
 from qlora_dist.engine.checks.int8_gradient import confirm_int8
-from qlora_dist.engine.core import EngineCore, derive_seed, explaining_out_of_memory
+from qlora_dist.engine.core import EngineCore, derive_seed
 from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.outputs import OptimStepOutput
-from qlora_dist.engine.plan import plan_training
+from qlora_dist.engine.plan import explaining_out_of_memory, plan_training
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import check_installed_packages, open_init_adapter, resolve_training_settings
 from qlora_dist.engine.saving import load_engine_state, save_engine_state, save_model

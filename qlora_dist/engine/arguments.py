@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
+from qlora_dist.config.distill import DISTILL_FLAGS
 from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, EvaluationSettings, RunSettings, Settings
@@ -33,6 +34,7 @@ _FLAGS_OF_A_RUN = {
         for field in dataclasses.fields(part)
     ),
     *GRPO_FLAGS,
+    *DISTILL_FLAGS,
     *("config", "dataset", "eval_dataset", "eval_fraction", "deduplicate", "gradient_accumulation_steps"),
     "choices",
     *("num_epochs", "max_steps", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_epochs"),

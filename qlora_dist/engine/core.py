@@ -39,9 +39,11 @@ from qlora_dist.generation.decode import (
 from qlora_dist.generation.padded import PaddedDecodeBatch
 from qlora_dist.generation.sampling import Request
 from qlora_dist.generation.scheduler import DecodingPlan, Scheduler
+from qlora_dist.kernels.head import HeadFunction
 from qlora_dist.kernels.registry import choose_int8_kernels
 from qlora_dist.losses.base import ExampleGroup, Objective
-from qlora_dist.memory.step_plan import explain_out_of_memory, plan_after_oom
+from qlora_dist.memory.step_plan import plan_after_oom
+from qlora_dist.models.adapter_switch import AdapterSwitch
 from qlora_dist.models.block_wrappers import checkpoint_blocks
 from qlora_dist.models.replica import DecodingReplica
 from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
@@ -80,10 +82,10 @@ class EngineCore:
     """Calls of `forward_backward` whose gradient waits for the next step."""
     _has_last_micro_batch: bool = False
     _has_gathered_state: bool = False
-    _is_adapter_disabled: bool = False
     _replicas: dict[object, DecodingReplica] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.adapter_switch = AdapterSwitch(self.plan.meta_model.model)
         self.apply_base_matmul()
 
     def apply_base_matmul(self) -> None:
@@ -112,7 +114,7 @@ class EngineCore:
         denominators = objective.denominators(groups)
         if self.model.router_loss:
             denominators[ROUTER_AUX_LOSS] = sum(len(group.examples) for group in groups)
-        self.set_training_mode(dropout=self.uses_dropout)
+        self.set_training_mode(dropout=self.uses_dropout and objective.takes_noise)
         earlier = self._copy_gradients()
         while (
             total := self._try_backward(objective, groups, denominators, before_pass, ends_update, upcoming)
@@ -147,18 +149,23 @@ class EngineCore:
 
     @torch.no_grad()
     def log_probs(
-        self, groups: Sequence[ExampleGroup], before_pass: BeforePass = lambda: None, temperature: float = 1.0
+        self,
+        groups: Sequence[ExampleGroup],
+        before_pass: BeforePass = lambda: None,
+        temperature: float = 1.0,
+        head_function: Callable[[Sequence[ExampleGroup]], HeadFunction | None] = lambda _: None,
     ) -> list[Tensor]:
         """For each group, its supervised tokens' log-probabilities, with no gradient and on the host."""
         self.model.eval()
-        self._replicas.clear()
+        self.drop_replica()
         own: dict[int, np.ndarray] = {}
         together = _GROUPS_SPLIT_TOGETHER * self.ranks.world_size
 
         def score(positions: list[int]) -> None:
-            log_probs = self._forward([groups[it] for it in positions], temperature=temperature).cpu().numpy()
-            ends = np.cumsum([groups[position].supervised for position in positions], dtype=int)
-            own.update(zip(positions, np.split(log_probs, ends), strict=False))
+            batch = [groups[position] for position in positions]
+            log_probs = self.forward(batch, temperature=temperature, head_function=head_function(batch))
+            ends = np.cumsum([group.supervised for group in batch], dtype=int)
+            own.update(zip(positions, np.split(log_probs.cpu().numpy(), ends), strict=False))
 
         def try_scoring(start: int) -> bool:
             micro_batches = self._split(groups, start, start + together)
@@ -182,10 +189,12 @@ class EngineCore:
         return requests
 
     @contextlib.contextmanager
-    def sampling(self, most: int, before_pass: BeforePass) -> Iterator[Callable[[Sequence[Request]], None]]:
+    def sampling(
+        self, most: int, before_pass: BeforePass, decoding: DecodingPlan | None = None
+    ) -> Iterator[Callable[[Sequence[Request]], None]]:
         """Gives a function like `sample`, for up to `most` requests at a time. Its calls share one KV cache."""
         assert self.plan.decoding
-        ranks, decoding = self.ranks, self.plan.decoding.with_at_most(most)
+        ranks, decoding = self.ranks, (decoding or self.plan.decoding).with_at_most(most)
         is_sharded = self.strategy.layout.traits.shards_weights and not decoding.replica
         meet = functools.partial(any_rank_works, ranks, True, before_pass) if is_sharded else lambda: None
 
@@ -250,34 +259,22 @@ class EngineCore:
             self.checksums.gather_trainable(unchanged=False)
         self.model.eval()
         with torch.no_grad(), self.model.base_matmul.exact(), self.checksums.watching() as passes:
-            self._forward([])
+            self.forward([])
         passes.verify()
         self.strategy.release()
 
     def close(self) -> None:
         """Lets go of the model, so that the process can load another."""
-        self._replicas.clear()
+        self.drop_replica()
         self.strategy.close()
 
-    @contextlib.contextmanager
-    def adapter_disabled(self) -> Iterator[None]:
+    def drop_replica(self) -> None:
+        """Frees the copy for decoding that an engine which doesn't train has kept."""
+        self._replicas.clear()
+
+    def adapter_disabled(self) -> contextlib.AbstractContextManager[None]:
         """Makes passes with no gradient run the base alone."""
-        model = self.plan.meta_model.model
-        requires_grad = {tensor: tensor.requires_grad for tensor in model.parameters()}
-
-        def restore_requires_grad() -> None:
-            # peft freezes a disabled adapter, which FSDP and DeepSpeed would take for a change of the model.
-            for tensor, is_trained in requires_grad.items():
-                tensor.requires_grad_(is_trained)
-
-        try:
-            with model.disable_adapter():
-                restore_requires_grad()
-                self._is_adapter_disabled = True
-                yield
-        finally:
-            self._is_adapter_disabled = False
-            restore_requires_grad()
+        return self.adapter_switch.replaced_by({})
 
     def caching_adapters(self) -> contextlib.AbstractContextManager[None]:
         """While the weights don't change, casts the adapters only once, if the memory plan has room for that."""
@@ -340,11 +337,13 @@ class EngineCore:
     ) -> Tensor:
         """One micro-batch's forward and backward pass. Returns its share of the loss and of each metric."""
         settings, router_loss = self.plan.settings.optimizer, self.model.router_loss
-        noisy = [index for group in groups for index in group.indices] if settings.neftune_noise_alpha else []
+        is_noisy = settings.neftune_noise_alpha and objective.takes_noise
+        noisy = [index for group in groups for index in group.indices] if is_noisy else []
         noise_seeds = [derive_seed(settings.seed, self.step, index, 1) for index in noisy]
+        head_function = objective.head_function(groups)
         with router_loss.recording() if router_loss else contextlib.nullcontext():
-            log_probs = self._forward(
-                groups, objective.has_uniform_token_weights, noise_seeds, objective.temperature
+            log_probs = self.forward(
+                groups, objective.has_uniform_token_weights, noise_seeds, objective.temperature, head_function
             )
         sums = objective.sums(log_probs, groups) if groups else {}
         shares = {name: value / (denominators[name] or 1) for name, value in sums.items()}
@@ -361,13 +360,15 @@ class EngineCore:
         self.strategy.backward(trained_on * self.ranks.world_size, self.loss_scale.value)
         return torch.stack([it.detach() for it in (loss, *metrics)])
 
-    def _forward(
+    def forward(
         self,
         groups: Sequence[ExampleGroup],
         has_uniform_token_weights: bool = False,
         noise_seeds: Sequence[int] = (),
         temperature: float = 1.0,
+        head_function: HeadFunction | None = None,
     ) -> Tensor:
+        """One forward pass over this rank's own micro-batch, which may be empty."""
         batch = MicroBatch(
             [example for group in groups for example in group.examples],
             loss_chunk_tokens=self.plan.step.memory_plan.choices.loss_chunk_tokens,
@@ -377,6 +378,7 @@ class EngineCore:
             noise_alpha=self.plan.settings.optimizer.neftune_noise_alpha or 0.0,
             noise_seeds=noise_seeds,
             temperature=temperature,
+            head_function=head_function,
         )
         return self.strategy.forward(batch)
 
@@ -444,7 +446,7 @@ class EngineCore:
         if self.strategy.layout.traits.engine == "deepspeed" and not self._has_last_micro_batch:
             self.set_training_mode(dropout=False)
             self.strategy.begin_micro_batch(is_last=True)
-            self.strategy.backward(self._forward([])[:0].sum(), self.loss_scale.value)
+            self.strategy.backward(self.forward([])[:0].sum(), self.loss_scale.value)
         self.backward_calls = 0
         self._has_last_micro_batch = False
 
@@ -457,7 +459,7 @@ class EngineCore:
 
     def _replica_for(self, decoding: DecodingPlan) -> DecodingReplica | None:
         """An engine that doesn't train keeps its last copy, until it needs the memory for another kind of pass."""
-        key = (decoding.replica, decoding.limit.rows == 1, self._is_adapter_disabled)
+        key = (decoding.replica, decoding.limit.rows == 1, self.adapter_switch.is_switched)
         self._replicas = {key: self._replicas[key]} if key in self._replicas else {}
         if key in self._replicas or not decoding.replica:
             return self._replicas.get(key)
@@ -481,17 +483,6 @@ def _image_keys(groups: Sequence[ExampleGroup], micro_batches: list[list[int]]) 
     for position in itertools.chain(*micro_batches):
         for example in groups[position].examples:
             yield from image_keys_in(example.input_ids)
-
-
-@contextlib.contextmanager
-def explaining_out_of_memory(plan: EnginePlan) -> Iterator[None]:
-    """Turns running out of memory, where no retry is possible, into advice on the flags that take less."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise explain_out_of_memory(
-            plan.step, f"It ran out of memory: {str(error).splitlines()[0]}"
-        ) from error
 
 
 def derive_seed(*numbers: int) -> int:

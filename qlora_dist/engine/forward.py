@@ -18,7 +18,7 @@ from qlora_dist.distributed.sequence_parallel import SequenceParallelGroup
 from qlora_dist.errors import InputError
 from qlora_dist.generation.padded import PaddedDecodeBatch
 from qlora_dist.kernels.attention import MaterializeKVHeadsMode, to_device
-from qlora_dist.kernels.head import LMHeadOptions
+from qlora_dist.kernels.head import HeadFunction, LMHeadOptions
 from qlora_dist.kernels.kv_cache import PagedBatch
 from qlora_dist.kernels.lora import StackedLoraCache
 from qlora_dist.kernels.registry import Kernel, choose_cross_entropy_kernel
@@ -167,6 +167,7 @@ class MicroBatch:
         noise_alpha: float = 0.0,
         noise_seeds: Sequence[int] = (),
         temperature: float = 1.0,
+        head_function: HeadFunction | None = None,
     ) -> None:
         self.examples = examples or [DUMMY_EXAMPLE]
         self.loss_chunk_tokens = loss_chunk_tokens
@@ -176,6 +177,7 @@ class MicroBatch:
         self.noise_alpha = noise_alpha
         self.noise_seeds = noise_seeds
         self.temperature = temperature
+        self.head_function = head_function
 
     @property
     def sequences(self) -> list[np.ndarray]:
@@ -228,6 +230,7 @@ class LogProbModel(nn.Module):
             self._device,
             share=batch.share_prefixes,
             as_trie=batch.as_trie,
+            merges_repeats=batch.head_function is None,
             local_span=local_span,
         )
         weighs_alike = batch.has_uniform_token_weights and row.repeats is None
@@ -298,10 +301,15 @@ class LogProbModel(nn.Module):
     ) -> Tensor:
         if self._has_score_head:
             return score_tokens(unwrap_peft(self.model), rows.predict_from, **inputs)
+        function = batch.head_function
+        if function and isinstance(rows, PackedBatch) and rows.own is not None:
+            function = function.for_tokens(rows.own)
         if Kernel.HEAD not in self._kernels:
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
             logits = logits.index_select(0, rows.predict_from).float()
             logits = logits if batch.temperature == 1 else logits / batch.temperature
+            if function:
+                return function.from_logits(logits)
             return -F.cross_entropy(logits, rows.targets, reduction="none")
         hidden, curve, _ = forward_without_lm_head(self.model, self._head_name, **inputs, use_cache=False)
         predicting = hidden.flatten(0, 1).index_select(0, rows.predict_from)
@@ -315,7 +323,8 @@ class LogProbModel(nn.Module):
             softmax=choose_cross_entropy_kernel(predicting, self._kernels),
             may_stream=predicting.is_cpu and Kernel.STREAMED_HEAD in self._kernels,
         )
-        return unwrap_peft(self.model).get_output_embeddings()(predicting, options, rows.targets)
+        head = unwrap_peft(self.model).get_output_embeddings()
+        return head(predicting, options, function.from_hidden if function else rows.targets)
 
     def _next_logits_of_paged(self, batch: PagedBatch) -> Tensor:
         with set_forward_context(ForwardContext([], batch.last, self._kernels, batch)):

@@ -21,7 +21,12 @@ from qlora_dist.models.load import BaseWeightCache, base_model_parameters
 from qlora_dist.models.lora import trainable_tensors
 from qlora_dist.models.quant_formats import quant_scale_bytes
 from qlora_dist.models.skeleton import find_decoder_blocks, unwrap_peft
-from qlora_dist.runtime.host_memory import format_bytes, grow_heap_in_huge_pages, reuse_freed_memory
+from qlora_dist.runtime.host_memory import (
+    format_bytes,
+    grow_heap_in_huge_pages,
+    return_freed_memory,
+    reuse_freed_memory,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -106,13 +111,20 @@ def _load(
         base = sum(tensor.numel() for tensor in meta_model.bare.parameters())
         total = base + trained if meta_model.lora_config else max(base, trained)
         logger.info(f"Trainable parameters: {trained:,} of {total:,} ({trained / total:.2%}).")
-    if not (optimizer and plan.step.memory_plan.choices.lean):
-        reuse_freed_memory()
-        # Not where units are gathered: each large buffer would leave a hole of its size.
-        if optimizer and ranks.device.is_cpu and strategy.layout.shard_degree == 1:
-            grow_heap_in_huge_pages()
+    tune_host_allocator(plan)
     loss_scale = LossScale.for_dtype(settings.dtype)
     return EngineCore(plan, model, strategy, checksums, trainable, loss_scale, base_weight_bytes)
+
+
+def tune_host_allocator(plan: EnginePlan) -> None:
+    """Once a model is loaded, freed memory is kept for reuse, unless the run is short of it."""
+    if plan.optimizer and plan.step.memory_plan.choices.lean:
+        return_freed_memory()
+        return
+    reuse_freed_memory()
+    # Not where units are gathered: each large buffer would leave a hole of its size.
+    if plan.optimizer and plan.planner.ranks.device.is_cpu and plan.step.layout.shard_degree == 1:
+        grow_heap_in_huge_pages()
 
 
 def make_strategy(layout: ParallelLayout, ranks: Ranks) -> Strategy:

@@ -1,11 +1,14 @@
 """Plans an engine before any weight is read: its memory, its optimizer and its decoding."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar, cast
+
+import torch
 
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import Example, TokenizedDataset
@@ -29,7 +32,7 @@ from qlora_dist.kernels.layers import matmul
 from qlora_dist.kernels.registry import DEVICE_SPECIFIC_KERNELS
 from qlora_dist.memory.network_tuner import gathered_group_sizes
 from qlora_dist.memory.planner import DataLengths, describe_memory_plan
-from qlora_dist.memory.step_plan import StepPlan, make_memory_planner, plan_step
+from qlora_dist.memory.step_plan import StepPlan, explain_out_of_memory, make_memory_planner, plan_step
 from qlora_dist.models.load import WeightReader, model_fingerprint
 from qlora_dist.models.lora import (
     layers_to_leave_unquantized,
@@ -254,6 +257,17 @@ def _log_memory_plan(step: StepPlan, settings: Settings, meta_model: MetaModel, 
             f"This run probably won't fit in memory. `qlora-dist plan{' --objective grpo' * bool(sampling)}` with the"
             f" same flags says what would: more ranks, --strategy fsdp, --offload true, or a lower {shorter}."
         )
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(plan: EnginePlan) -> Iterator[None]:
+    """Turns running out of memory, where no retry is possible, into advice on the flags that take less."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise explain_out_of_memory(
+            plan.step, f"It ran out of memory: {str(error).splitlines()[0]}"
+        ) from error
 
 
 def require_same_on_all_ranks(ranks: Ranks, what: str, own: T) -> T:

@@ -354,6 +354,8 @@ class ScoreReport:
     confusions: dict[str, ConfusionMatrix]
     intervals: dict[str, list[float]]
     classification: ClassificationReport | None
+    teacher: Mapping[str, float] = field(default_factory=dict)
+    """In distillation, the teacher's mean by each metric."""
 
     @classmethod
     def from_completions(
@@ -427,11 +429,20 @@ class ScoreReport:
     def console_lines(self) -> list[str]:
         """The notes, then a line for each metric."""
         alone = [f"{name}: {mean:.3f} after training." for name, mean in self.means.items()]
-        lines = [" ".join(self.notes), *(list(map(str, self.comparisons)) or alone)]
+        by_metric = zip(self.means, list(map(str, self.comparisons)) or alone, strict=True)
+        lines = [
+            " ".join(self.notes),
+            *(it + describe_teacher_score(name, self.teacher) for name, it in by_metric),
+        ]
         if self.intervals and self.classification:
             ranges = (f"{name} {low:.3f} to {high:.3f}" for name, (low, high) in self.intervals.items())
             lines.append(f"95% intervals after training: {', '.join(ranges)}. {self.classification.floor}")
         return lines
+
+
+def describe_teacher_score(name: str, teacher: Mapping[str, float]) -> str:
+    """What follows a metric's line, if a teacher was scored by it."""
+    return f" The teacher has {teacher[name]:.3f}." if name in teacher else ""
 
 
 def compare_before_and_after(

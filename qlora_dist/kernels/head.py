@@ -23,6 +23,8 @@ SLICE_ELEMENTS = 2**25
 """The most elements of a sharded head that are broadcast at once."""
 LOGITS_AT_A_TIME = 2**23
 """The most logits in one tile of a sharded head."""
+OTHER_LOSS_LOGITS = 2**24
+"""The most that a GPU gives `LMHeadOptions.loss` at once, which makes several float32 copies of them."""
 
 # A head that is stored narrower than the compute dtype is upcast this many elements at a time.
 _UPCAST_ELEMENTS = 2**20
@@ -44,6 +46,12 @@ class VocabShards(Protocol):
 
     def look_up(self, ids: Tensor) -> Tensor:
         """Return the rows of `ids`: [tokens] -> [tokens, width]."""
+
+
+class Targets(Protocol):
+    """What a micro-batch's supervised tokens are compared with: their ids, or a teacher's logits."""
+
+    def __getitem__(self, tokens: slice, /) -> Tensor: ...
 
 
 class LMHeadWeights(NamedTuple):
@@ -73,6 +81,21 @@ class LMHeadOptions:
     """Without one, torch's operations work on a float32 copy of the logits."""
     may_stream: bool = False
     """Whether a frozen head with no bias, trainable rows or soft cap runs in slices of the vocabulary."""
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    """In place of cross-entropy. Given float32 logits and targets, it works as a `CrossEntropyKernel` does."""
+
+
+class HeadFunction(Protocol):
+    """What a forward pass computes for its supervised tokens, if that isn't their log-probabilities."""
+
+    def for_tokens(self, places: Tensor) -> "HeadFunction":
+        """The same for those tokens alone that this rank has of a split sequence."""
+
+    def from_hidden(self, hidden: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> Tensor:
+        """Called inside the LM head's module, while its weights are gathered."""
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        """Called instead if the head isn't fused, with float32 logits."""
 
 
 def head_log_probs(hidden: Tensor, targets: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> Tensor:
@@ -85,7 +108,7 @@ def head_log_probs(hidden: Tensor, targets: Tensor, head: LMHeadWeights, options
     is_plain = head.bias is None and head.rows is None and not options.softcap
     with torch.autocast(hidden.device.type, enabled=False):
         if head.shards is None and not (options.may_stream and is_frozen and is_plain):
-            return _ChunkedLinearCrossEntropy.apply(hidden, *head[:4], targets, options, with_grad)
+            return -chunked_head_losses(hidden, targets, head, options)
         target_logits, others_logsumexp = _OnlineSoftmax.apply(hidden, targets, head, options, with_grad)
         if head.rows is not None and head.row_ids is not None:
             trained = _trainable_row_logits(hidden, head, options)
@@ -94,6 +117,24 @@ def head_log_probs(hidden: Tensor, targets: Tensor, head: LMHeadWeights, options
             others = torch.cat([others_logsumexp[:, None], trained.masked_fill(is_target, -torch.inf)], dim=1)
             others_logsumexp = others.logsumexp(dim=1)
         return -F.softplus(others_logsumexp - target_logits)
+
+
+def chunked_head_losses(
+    hidden: Tensor, targets: Targets, head: LMHeadWeights, options: LMHeadOptions
+) -> Tensor:
+    """Return each token's float32 loss, from a chunk of tokens at a time. The head must not be sharded."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _ChunkedLinearLoss.apply(hidden, *head[:4], targets, options, torch.is_grad_enabled())
+
+
+def with_whole_weight(head: LMHeadWeights) -> LMHeadWeights:
+    """Gather a head that is sharded by rows. All its ranks must call this."""
+    if head.shards is None:
+        return head
+    whole = head.weight.new_empty(head.weight.shape)
+    for ids, rows in head.shards.slices():
+        whole[ids] = rows
+    return head._replace(weight=whole, shards=None)
 
 
 @torch.no_grad()
@@ -129,17 +170,22 @@ def cross_entropy_in_place(logits: Tensor, targets: Tensor, options: LMHeadOptio
         logits.mul_(options.softcap)
     elif options.logit_scale != 1:
         logits.mul_(options.logit_scale)
-    logits.sub_(logits.amax(dim=1, keepdim=True))
-    picked = logits.gather(1, targets[:, None])
-    sums = _exp_in_place(logits).sum(dim=1, keepdim=True)
-    logits.div_(sums).scatter_add_(1, targets[:, None], torch.full_like(picked, -1))
+    losses = (options.loss or _plain_cross_entropy_in_place)(logits, targets)
     if isinstance(slope, Tensor) or slope != 1:
         logits.mul_(slope)
+    return losses
+
+
+def _plain_cross_entropy_in_place(logits: Tensor, targets: Tensor) -> Tensor:
+    logits.sub_(logits.amax(dim=1, keepdim=True))
+    picked = logits.gather(1, targets[:, None])
+    sums = exp_in_place(logits).sum(dim=1, keepdim=True)
+    logits.div_(sums).scatter_add_(1, targets[:, None], torch.full_like(picked, -1))
     return (sums.log() - picked)[:, 0]
 
 
-class _ChunkedLinearCrossEntropy(torch.autograd.Function):
-    """Log-probabilities from a chunk of tokens at a time. Any part of the head may be trained."""
+class _ChunkedLinearLoss(torch.autograd.Function):
+    """Losses from a chunk of tokens at a time. Any part of the head may be trained."""
 
     @staticmethod
     def forward(
@@ -149,7 +195,7 @@ class _ChunkedLinearCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         rows: Tensor | None,
         row_ids: Tensor | None,
-        targets: Tensor,
+        targets: Targets,
         options: LMHeadOptions,
         with_grad: bool,
     ) -> Tensor:
@@ -158,19 +204,18 @@ class _ChunkedLinearCrossEntropy(torch.autograd.Function):
         # The head's own gradient sums over the tokens, so it needs their weights first.
         ctx.runs_again = any(needs_grad[1:]) and not options.has_uniform_token_weights
         if ctx.runs_again:
-            ctx.save_for_backward(hidden, weight, bias, rows, row_ids, targets)
-            ctx.options = options
-            return head_log_probs(hidden, targets, head, options)  # Gradients are off in here.
-        losses, ctx.grads = _chunked_cross_entropy(hidden, targets, head, options, needs_grad)
-        return -losses
+            ctx.save_for_backward(hidden, weight, bias, rows, row_ids)
+            ctx.targets, ctx.options, needs_grad = targets, options, [False] * 4
+        losses, ctx.grads = _losses_and_gradients(hidden, targets, head, options, needs_grad)
+        return losses
 
     @staticmethod
     def backward(ctx: AutogradContext, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        loss_weights = -output_grads[0][:, None]
+        loss_weights = output_grads[0][:, None]
         if ctx.runs_again:
-            hidden, *head, targets = ctx.saved_tensors
-            _, grads = _chunked_cross_entropy(
-                hidden, targets, LMHeadWeights(*head), ctx.options, ctx.needs_input_grad, loss_weights
+            hidden, *head = ctx.saved_tensors
+            _, grads = _losses_and_gradients(
+                hidden, ctx.targets, LMHeadWeights(*head), ctx.options, ctx.needs_input_grad, loss_weights
             )
         else:
             factors = (loss_weights, *[loss_weights[:1].sum()] * 3)
@@ -179,9 +224,9 @@ class _ChunkedLinearCrossEntropy(torch.autograd.Function):
         return *grads, None, None, None, None
 
 
-def _chunked_cross_entropy(
+def _losses_and_gradients(
     hidden: Tensor,
-    targets: Tensor,
+    targets: Targets,
     head: LMHeadWeights,
     options: LMHeadOptions,
     needs_grad: Sequence[bool],
@@ -194,18 +239,19 @@ def _chunked_cross_entropy(
         for tensor, is_needed in zip((hidden, weight, bias, rows), needs_grad, strict=False)
     ]
     weight = _weight_for_matmul(weight, options.dtype)
-    losses = hidden.new_zeros(len(targets), dtype=torch.float32)
-    for chunk in _split_range(len(targets), options.chunk_tokens):
-        inputs = hidden[chunk].to(options.dtype)
+    losses = hidden.new_zeros(len(hidden), dtype=torch.float32)
+    for chunk in _split_range(len(hidden), options.chunk_tokens):
+        inputs, wanted = hidden[chunk].to(options.dtype), targets[chunk]
         logits = _raw_logits(inputs, weight)
-        step = _CACHED_LOGITS // len(weight) if logits.is_cpu else len(logits)
+        step = len(logits) if options.loss is None else OTHER_LOSS_LOGITS // len(weight)
+        step = _CACHED_LOGITS // len(weight) if logits.is_cpu else step
         for few in _split_range(len(logits), step):
             upcast = logits[few] if options.softmax else logits[few].float()
             if rows is not None:
                 upcast[:, row_ids] = (inputs[few].float() @ rows.T).to(upcast.dtype)
             if bias is not None:
                 upcast += bias
-            losses[chunk][few] = cross_entropy_in_place(upcast, targets[chunk][few], options)
+            losses[chunk][few] = cross_entropy_in_place(upcast, wanted[few], options)
             if loss_weights is not None:
                 upcast *= loss_weights[chunk][few]
             if bias_grad is not None:
@@ -218,6 +264,7 @@ def _chunked_cross_entropy(
             if upcast.dtype != logits.dtype:
                 logits[few] = upcast
             del upcast
+        del wanted
         if hidden_grad is not None:
             for part in _matmul_row_ranges(weight, logits.dtype):
                 hidden_grad[chunk] += matmul(logits[:, part], weight[part].to(logits.dtype))
@@ -273,7 +320,7 @@ class _OnlineSoftmax(torch.autograd.Function):
             new_maxima = torch.maximum(old_maxima, logits.amax(dim=1, keepdim=True))
             rescale = (old_maxima - new_maxima).exp_()
             old_maxima.copy_(new_maxima)
-            weights = _exp_in_place(logits.sub_(new_maxima))
+            weights = exp_in_place(logits.sub_(new_maxima))
             sums[chunk].mul_(rescale).add_(weights.sum(dim=1, keepdim=True))
             if with_grad:
                 weights = (weights if slopes is None else weights.mul_(slopes)).to(rows.dtype)
@@ -352,7 +399,7 @@ def _softcap_slope(capped_logits: Tensor, softcap: float) -> Tensor:
     return (capped_logits / softcap).square_().neg_().add_(1)
 
 
-def _exp_in_place(values: Tensor) -> Tensor:
+def exp_in_place(values: Tensor) -> Tensor:
     # MKL's exp takes four times as long as torch's own exp2.
     return values.mul_(_LOG2_E).exp2_() if values.is_cpu else values.exp_()
 

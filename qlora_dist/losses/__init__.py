@@ -14,7 +14,8 @@ def make_objective(
     """Build the objective that the settings name.
 
     `reference` may still be empty. `context` is the model's context length, in tokens. A reward model skips
-    `pad_token_id` at a text's end.
+    `pad_token_id` at a text's end. Distillation's needs its loaded teacher, and runs the model as SFT's does, which
+    stands in for it here.
     """
     wanted = settings.objective
     if wanted.objective == "dpo":
@@ -35,7 +36,7 @@ def make_objective(
 
 def objective_metric_names(settings: Settings) -> list[str]:
     """The names of the metrics that the objective reports beside its held-out loss."""
-    if settings.objective.samples:
+    if settings.objective.has_rewards:
         return settings.grpo.eval_metric_names
     objective = make_objective(settings, ReferenceLogProbs(), None)
     return [*objective.conclude(dict.fromkeys(objective.measured, 0.0)), *objective.extremes]

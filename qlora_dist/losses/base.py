@@ -16,6 +16,7 @@ import xxhash
 from torch import Tensor
 
 from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
+from qlora_dist.kernels.head import HeadFunction
 
 REFERENCE_FILE = "reference.npz"
 
@@ -71,6 +72,8 @@ class Objective(Protocol):
     """The names under which the two ends of `pop_range` are logged, if it has any."""
     temperature: float = 1.0
     """What the logits are divided by."""
+    takes_noise: bool = True
+    """Whether the run's dropout and NEFTune apply to it."""
 
     def groups(self, store: TokenizedDataset, indices: Sequence[int]) -> list[ExampleGroup]:
         """Group the examples of an update."""
@@ -82,6 +85,10 @@ class Objective(Protocol):
     def prepare(self, groups: list[ExampleGroup], score: GroupLogProbFn, step: int) -> list[ExampleGroup]:
         """Add to the groups what only the whole update can tell, such as a baseline."""
         return groups
+
+    def head_function(self, groups: Sequence[ExampleGroup]) -> HeadFunction | None:
+        """What `sums` gets of one micro-batch, if not log-probabilities. All ranks call it, and it may run a model."""
+        return None
 
     def denominators(self, groups: Sequence[ExampleGroup]) -> dict[str, float]:
         """Count what each sum is divided by, over the whole update."""

@@ -242,7 +242,7 @@ def training_command(settings: Settings, hardware: Hardware) -> str:
     defaults = Settings.from_flat({"base_model": "", "dataset": "\0", "objective": objective}).to_flat()
     if settings.adapter.is_full_finetune and objective != "sft":
         del defaults["learning_rate"]
-    if settings.objective.samples and not settings.grpo.reward_funcs:
+    if settings.objective.has_rewards and not settings.grpo.reward_funcs:
         settings = settings.replace(
             reward_funcs=[REWARD_PLACEHOLDER] * len(settings.grpo.reward_weights or [1])
         )

@@ -39,6 +39,7 @@ from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.estimate import MemoryEstimate, MemoryOptions, ParallelSetup, estimate_memory
 from qlora_dist.memory.sampling import SamplingPlan, SamplingPlanner, SamplingWorkload, share_of_rollouts
 from qlora_dist.memory.sizes import ModelSizes
+from qlora_dist.memory.teacher import TeacherSizes
 from qlora_dist.models.quant_formats import DequantCacheLevel
 
 # Room for the allocator's fragments and the estimate's error.
@@ -96,6 +97,7 @@ class DataLengths:
     """How many examples an evaluation has."""
     reward_model_bytes: int = 0
     """What each rank's reward models take while they score the longest completions."""
+    teacher: TeacherSizes | None = None
 
     def with_reward_models(self, sizes: Iterable[int]) -> "DataLengths":
         return dataclasses.replace(self, reward_model_bytes=sum(sizes))
@@ -259,7 +261,7 @@ class MemoryPlanner:
             self.settings.optimizer.optim,
             hardware.device_overhead,
             has_reference_adapter=bool(
-                objective.samples and objective.beta and self.settings.adapter.init_adapter
+                objective.has_rewards and objective.beta and self.settings.adapter.init_adapter
             ),
             reward_model_bytes=self.lengths.reward_model_bytes,
         )
@@ -315,7 +317,7 @@ class MemoryPlanner:
         prefix, common = (lengths.prefix, lengths.common) if shares_prefixes else (0, 0)
         max_tokens, group_tokens, own = common + count * (sequence - common), 0, 0
         if lengths.completion and shares_prefixes:
-            group, prompt = settings.grpo.num_generations, longest - lengths.completion
+            group, prompt = settings.batch.completions_per_prompt, longest - lengths.completion
             # The split into micro-batches doesn't count on a prompt's last tokens being shared.
             own = lengths.completion + MIN_SHARED_PREFIX
             max_tokens = min(max_tokens, math.ceil(count / group) * prompt + count * own)
@@ -335,7 +337,7 @@ class MemoryPlanner:
     def _sampling_workload(self) -> SamplingWorkload:
         lengths, ranks, grpo = self.lengths, self.hardware.ranks, self.settings.grpo
         return SamplingWorkload(
-            *share_of_rollouts(self.update_size, grpo.num_generations, ranks),
+            *share_of_rollouts(self.update_size, self.settings.batch.completions_per_prompt, ranks),
             prompt_tokens=max(1, lengths.longest - lengths.completion),
             completion_tokens=lengths.completion,
             has_top_p=grpo.top_p < 1,
@@ -373,11 +375,10 @@ class MemoryPlanner:
     def _sequence_parallel_sizes(self) -> list[int]:
         sizes, settings, world_size = self.sizes, self.settings, self.hardware.ranks
         count = settings.parallel.sequence_parallel
-        obstacle = sizes.sequence_parallel_obstacle
-        if self.lengths.longest > (sizes.rotary_switch_length or math.inf):
-            obstacle = (
-                f"beyond {sizes.rotary_switch_length:,} tokens its rotary scaling depends on the whole length"
-            )
+        obstacle = _sequence_parallel_obstacle(sizes, self.lengths.longest)
+        if teacher := self.lengths.teacher:
+            theirs = _sequence_parallel_obstacle(teacher.model, self.lengths.longest + teacher.extra_tokens)
+            obstacle = obstacle or (theirs and f"its teacher can't, since {theirs}")
         divisors = [it for it in range(1, world_size + 1) if world_size % it == 0]
         if count == "auto":
             heads = max(token.attention.heads.heads for token in sizes.tokens)
@@ -394,6 +395,12 @@ class MemoryPlanner:
                 + ("." if settings.model.fast_path else ", or --fast_path false."),
             )
         return [count]
+
+
+def _sequence_parallel_obstacle(sizes: ModelSizes, longest: int) -> str | None:
+    if longest > (sizes.rotary_switch_length or math.inf):
+        return f"beyond {sizes.rotary_switch_length:,} tokens its rotary scaling depends on the whole length"
+    return sizes.sequence_parallel_obstacle
 
 
 def fit_to_memory(

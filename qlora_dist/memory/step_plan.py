@@ -13,7 +13,13 @@ from qlora_dist.distributed.speeds import MeasuredSpeeds
 from qlora_dist.distributed.strategy import ParallelLayout
 from qlora_dist.errors import ExplainedError
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.memory.estimate import GradientCheckpointing, ParallelSetup, shards_vocabulary
+from qlora_dist.memory.estimate import (
+    GradientCheckpointing,
+    MemoryOptions,
+    ParallelSetup,
+    bytes_between_updates,
+    shards_vocabulary,
+)
 from qlora_dist.memory.network_tuner import NetworkTuner
 from qlora_dist.memory.planner import (
     USABLE_MEMORY_FRACTION,
@@ -111,6 +117,8 @@ def plan_step(
     if obstacle := find_batching_obstacle(meta_model.bare.config, lengths.longest):
         logger.info(f"This model's {obstacle}, so each example is a micro-batch.")
         max_examples = 1
+    if lengths.teacher and not lengths.teacher.takes_batches:
+        max_examples = 1
     is_mixed = settings.adapter.is_full_finetune and settings.model.dtype != "float32"
     layout = ParallelLayout(
         name=setup.strategy,
@@ -129,6 +137,35 @@ def plan_step(
         plan.micro_batch_tokens, max_examples, padded=Kernel.PACKING not in meta_model.kernels
     )
     return StepPlan(plan, layout, limit, planner)
+
+
+def plan_teacher_step(student: StepPlan, meta_model: MetaModel) -> StepPlan:
+    """Plan the passes of a teacher, which is sharded as its student is, and caches no weights."""
+    theirs, setup = student.memory_plan, student.setup
+    if setup.traits.wraps_whole_model:
+        setup = dataclasses.replace(setup, strategy="fsdp")
+    setup = dataclasses.replace(setup, offloads_activations=False, tile_tokens=None)
+    sizes = measure_model_sizes(meta_model, on_cpu=setup.on_cpu)
+    choices = MemoryOptions(
+        theirs.choices.micro_batch_tokens,
+        theirs.choices.loss_chunk_tokens,
+        len(sizes.blocks),
+        example_tokens=theirs.choices.example_tokens,
+    )
+    memory = student.memory - sum(
+        bytes_between_updates(student.sizes, student.setup, theirs.choices).values()
+    )
+    layout = ParallelLayout(
+        name=setup.strategy,
+        shard_degree=setup.shard_degree,
+        offload=setup.offload,
+        shards_vocabulary=shards_vocabulary(sizes, setup, choices),
+        sequence_parallel=setup.sequence_parallel,
+        deepspeed_file=student.layout.deepspeed_file,
+    )
+    hardware = dataclasses.replace(student.planner.hardware, memory=memory)
+    planner = dataclasses.replace(student.planner, sizes=sizes, hardware=hardware)
+    return StepPlan(MemoryPlan.of(sizes, setup, choices, memory), layout, student.limit, planner)
 
 
 def plan_after_oom(step: StepPlan) -> StepPlan:

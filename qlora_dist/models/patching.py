@@ -338,9 +338,9 @@ def _lm_head_forward(
     module: nn.Linear | TrainableTokensWrapper,
     hidden: Tensor,
     options: LMHeadOptions,
-    targets: Tensor | None = None,
+    targets: Tensor | Callable[[Tensor, LMHeadWeights, LMHeadOptions], Tensor] | None = None,
 ) -> Tensor:
-    """Return the log-probabilities of `targets` or, without targets, the logits."""
+    """Return the log-probabilities of `targets`, the logits if there are none, or what a function makes of the head."""
     layer, rows, row_ids = module, None, None
     if isinstance(module, TrainableTokensWrapper):
         layer = module.token_adapter.base_layer
@@ -348,7 +348,9 @@ def _lm_head_forward(
     head = LMHeadWeights(layer.weight, layer.bias, rows, row_ids, vars(layer).get("table"))
     if targets is None:
         return head_logits(hidden, head, options)
-    return head_log_probs(hidden, targets, head, options)
+    if isinstance(targets, Tensor):
+        return head_log_probs(hidden, targets, head, options)
+    return targets(hidden, head, options)
 
 
 def _embed_trainable_tokens(wrapper: TrainableTokensWrapper, dtype: torch.dtype, input_ids: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase, TrainerState
 
-from qlora_dist.config.settings import Settings
+from qlora_dist.config.settings import Settings, read_json_schema
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.distributed.ranks import Ranks
@@ -70,14 +70,7 @@ class Environment:
         return cls(settings, data, sampler, rewards, loader)
 
     def eval_set(self, store: TokenizedDataset) -> EvalSet:
-        """The prompts of `store`, with the metrics of --eval_metric."""
-        evaluation = self.settings.evaluation
-        rows = list(read_prompt_rows(self.data, store, range(len(store))))
-        metrics = load_metrics(evaluation.metrics, self.loader)
-        check_answers(metrics, rows)
-        limit = evaluation.max_new_tokens or self.settings.grpo.max_completion_length
-        flag = "--max_new_tokens" if evaluation.max_new_tokens else "--max_completion_length"
-        return EvalSet([it.as_eval_prompt() for it in rows], metrics, limit, limit_flag=flag)
+        return prompt_eval_set(self.settings, self.data, store, self.loader)
 
     def evaluate(
         self,
@@ -108,6 +101,20 @@ class Environment:
 
     def _evaluated(self, figures: Mapping[str, float]) -> dict[str, float]:
         return {name: figures[name] for name in self.settings.grpo.eval_metric_names[1:] if name in figures}
+
+
+def prompt_eval_set(
+    settings: Settings, data: PreparedData, store: TokenizedDataset, loader: FunctionLoader
+) -> EvalSet:
+    """The prompts of `store`, with the metrics of --eval_metric."""
+    evaluation = settings.evaluation
+    rows = list(read_prompt_rows(data, store, range(len(store))))
+    metrics = load_metrics(evaluation.metrics, loader)
+    check_answers(metrics, rows)
+    limit = evaluation.max_new_tokens or settings.grpo.max_completion_length
+    flag = "--max_new_tokens" if evaluation.max_new_tokens else "--max_completion_length"
+    schema = read_json_schema(evaluation.json_schema)
+    return EvalSet([it.as_eval_prompt() for it in rows], metrics, limit, schema, limit_flag=flag)
 
 
 def reward_metrics(rewards: Rewards) -> dict[str, float]:

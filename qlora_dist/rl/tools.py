@@ -40,7 +40,7 @@ def rollout_options(settings: Settings, loader: FunctionLoader) -> RolloutOption
     if not settings.objective.samples:
         return None
     schemas = [_describe_tool(name, it) for name, it in load_tools(settings, loader).items()]
-    return RolloutOptions(settings.grpo.max_completion_length, schemas or None)
+    return RolloutOptions(settings.grpo.max_completion_length, schemas or None, settings.distill.lmbda < 1)
 
 
 def _describe_tool(name: str, function: UserFunction) -> dict[str, Any]:

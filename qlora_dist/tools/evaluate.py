@@ -1,5 +1,6 @@
 """`evaluate`: loss, perplexity and metrics of a model on a data set."""
 
+import contextlib
 import dataclasses
 import datetime
 import gc
@@ -18,6 +19,7 @@ from qlora_dist.checkpoint.migrate import settings_for_evaluation
 from qlora_dist.checkpoint.resume import initial_adapter_digest
 from qlora_dist.config.choices import ChoicesFlag, parse_choices, splits_by_label
 from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
+from qlora_dist.config.distill import DISTILL_FLAGS
 from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.training import ObjectiveSettings, flag_applies_to_objective
@@ -41,11 +43,12 @@ from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.losses import make_objective
 from qlora_dist.losses.base import Objective, ReferenceLogProbs
 from qlora_dist.memory.planner import DataLengths
-from qlora_dist.rl.environment import Environment
+from qlora_dist.rl.distillation import Distillation, open_teacher
+from qlora_dist.rl.environment import Environment, prompt_eval_set
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.evaluator import evaluate_loss, score_eval_set, score_reference
+from qlora_dist.training.evaluator import evaluate_loss, score_eval_set, score_reference, score_teacher
 from qlora_dist.training.prepare import compile_eval_schema
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
@@ -160,6 +163,8 @@ class Evaluation:
     intervals: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """The 95% intervals of accuracy and macro_f1."""
     classification: ClassificationReport | None = None
+    teacher_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    """In distill: the teacher's scores on the same rows."""
 
 
 def inherited_flags(subject: InferenceModel, objective: str | None = None) -> dict[str, Any]:
@@ -180,7 +185,13 @@ def inherited_flags(subject: InferenceModel, objective: str | None = None) -> di
             for name, it in inherited.items()
             if flag_applies_to_objective(name, objective) and name not in unfit
         }
-    of_loss = ("seed", *GRPO_FLAGS, *(field.name for field in dataclasses.fields(ObjectiveSettings)))
+    recorded["teacher_model"] = subject.record and subject.record.notes.teacher_path
+    of_loss = (
+        "seed",
+        *GRPO_FLAGS,
+        *DISTILL_FLAGS,
+        *(field.name for field in dataclasses.fields(ObjectiveSettings)),
+    )
     return defaults | inherited | {name: recorded[name] for name in of_loss if recorded.get(name) is not None}
 
 
@@ -214,6 +225,7 @@ def run_evaluation(
     meta_model = planner.build()
     with ranks.local_main_first():
         processor = load_image_processor(subject.source, subject.tokenizer(), settings.data.max_image_pixels)
+        teacher = open_teacher(settings, subject.tokenizer()) if settings.objective.has_teacher else None
     loader = FunctionLoader(functions or {})
     data, store = _load_examples(
         subject, meta_model.vocab_size, settings, rollout_options(settings, loader), processor, ranks
@@ -222,8 +234,12 @@ def run_evaluation(
     images = ImageSource(data.image_store, processor) if processor and data.image_store else None
     tokenizer = subject.tokenizer()
     lengths = DataLengths.of([store])
-    eval_set = marks = environment = None
-    if settings.objective.samples:
+    eval_set = marks = teacher_marks = environment = distillation = None
+    if teacher:
+        distillation = Distillation.prepare(settings, teacher, data, planner, meta_model)
+        lengths = distillation.lengths([store], on_cpu=ranks.device.is_cpu)
+        eval_set = prompt_eval_set(settings, data, store, loader) if settings.evaluation.metrics else None
+    elif settings.objective.has_rewards:
         environment = Environment.prepare(settings, data, tokenizer, processor, loader, ranks)
         eval_set = environment.eval_set(store)
         lengths = lengths.with_completions(settings.grpo, data.max_length)
@@ -243,9 +259,15 @@ def run_evaluation(
     lengths = lengths_for_choices(lengths, choice_prompts)
     plan = plan_inference(settings, planner, meta_model, lengths, images)
     warn_if_prompts_are_repeated(plan, choice_prompts)
-    if eval_set and not choice_prompts:
-        plan.plan_decoding(data.prompt_format.stop_token_ids, eval_set.max_sequence_length)
+    decoded = [eval_set.max_sequence_length] if eval_set and not choice_prompts else []
+    if lengths.teacher:
+        decoded = [it + lengths.teacher.extra_tokens for it in (*decoded, lengths.longest)]
+    if decoded:
+        plan.plan_decoding(data.prompt_format.stop_token_ids, max(decoded))
+    if eval_set:
         compile_eval_schema(plan, eval_set, tokenizer)
+    if distillation:
+        distillation.open_weights()
     reference = ReferenceLogProbs()
     objective = make_objective(settings, reference, subject.source.context_length, subject.pad_token_id)
     if settings.objective.needs_reference:
@@ -256,6 +278,13 @@ def run_evaluation(
     with ranks.watchdog.expecting_progress():
         if environment and eval_set:
             figures, marks = environment.evaluate(engine, store, eval_set, TrainerState(max_steps=1))
+        elif distillation:
+            with contextlib.closing(distillation.load_teacher(engine, eval_set)) as loaded:
+                figures = {"loss": distillation.held_out_loss(engine, loaded, store, lambda: None)}
+                if eval_set:
+                    marks = score_eval_set(engine, eval_set, tokenizer)
+                    engine.drop_replica()
+                    teacher_marks = score_teacher(distillation, loaded, store, eval_set)
         else:
             with tqdm(
                 desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_progress_bars()
@@ -293,6 +322,7 @@ def run_evaluation(
         world_size=ranks.world_size,
         intervals=eval_set.intervals(marks) if eval_set and marks else {},
         classification=eval_set.classification(marks) if eval_set and marks else None,
+        teacher_metrics=teacher_marks.means if teacher_marks else {},
     )
 
 

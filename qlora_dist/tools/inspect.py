@@ -48,7 +48,7 @@ def run_inspect(settings: Settings, options: InspectSettings) -> None:
     examples = [data.train[index] for index in range(count)]
     groups: list[list[dict[str, Any]]] = []
     no_signal = None
-    if settings.objective.samples and count and not options.check:
+    if settings.objective.has_rewards and count and not options.check:
         groups, no_signal = _sample_first_prompts(settings, data, count)
     if launch.rank() and groups:
         return
@@ -152,7 +152,9 @@ def check_without_weights(settings: Settings, source: ModelSource, data: Prepare
     from qlora_dist.models.lora import lora_config
     from qlora_dist.models.skeleton import build_empty_model
     from qlora_dist.remote.store import require_store_package
-    from qlora_dist.rl.environment import Environment
+    from qlora_dist.rl.distillation import open_teacher
+    from qlora_dist.rl.environment import Environment, prompt_eval_set
+    from qlora_dist.rl.teacher_prompts import TeacherPrompts
     from qlora_dist.training.schedule import (
         refuse_idle_flags,
         refuse_missing_trackers,
@@ -166,7 +168,11 @@ def check_without_weights(settings: Settings, source: ModelSource, data: Prepare
         require_store_package(settings.run.remote_dir)
     validate_best_model_metric(settings)
     refuse_idle_flags(settings, has_eval=data.eval is not None)
-    if settings.objective.samples:
+    if settings.objective.has_teacher:
+        TeacherPrompts.prepare(open_teacher(settings, source.tokenizer), settings.data, data)
+        if data.eval is not None:
+            prompt_eval_set(settings, data, data.eval, FunctionLoader({}))
+    elif settings.objective.has_rewards:
         processor = load_image_processor(source, source.tokenizer, settings.data.max_image_pixels)
         environment = Environment.prepare(
             settings, data, source.tokenizer, processor, FunctionLoader({}), Ranks.alone()

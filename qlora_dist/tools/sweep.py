@@ -306,7 +306,11 @@ def _validate_trial(
     # Among fewer choices, it is an easier test.
     choices = [sorted(it.names) for it in run.eval_set.choice_prompts] if run.eval_set else []
     eval_digests |= dict.fromkeys(settings.evaluation.metrics, rows + json.dumps(choices) * bool(choices))
-    if settings.objective.samples:
+    if run.distillation:
+        # A divergence is from one teacher, on answers that were drawn in one way.
+        drawn = [run.record.eval_fingerprint, run.record.notes.teacher_fingerprint, settings.distill.lmbda]
+        eval_digests["loss"] = objective + json.dumps([drawn, vars(settings.grpo)])
+    if settings.objective.has_rewards:
         # A reward is of the rows and the functions, whatever loss has trained for it.
         rewards = json.dumps([settings.grpo.reward_funcs, settings.grpo.reward_weights or None])
         eval_digests |= dict.fromkeys(objective_metric_names(settings), rows)

@@ -26,6 +26,8 @@ from qlora_dist.config.training import BatchSettings, ObjectiveSettings, Optimiz
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.engine.choices import choice_probabilities
 from qlora_dist.engine.core import BeforePass, EngineCore
+from qlora_dist.engine.plan import EnginePlan
+from qlora_dist.engine.teacher import Teacher
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import EvalSet, ScoredCompletions
 from qlora_dist.generation.decode import completion_text
@@ -33,6 +35,7 @@ from qlora_dist.generation.sampling import Request
 from qlora_dist.losses.base import REFERENCE_FILE, ExampleGroup, GroupLogProbFn, Objective, ReferenceLogProbs
 from qlora_dist.remote.inputs import locate_adapter_if_any
 from qlora_dist.result import replace_non_finite
+from qlora_dist.rl.distillation import Distillation
 from qlora_dist.runtime.files import file_digest, write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.prepare import RunPlan, compile_eval_schema, sample_max_new_tokens
@@ -96,14 +99,37 @@ def score_eval_set(
     """Scores each prompt's likeliest choice or greedy completion. All ranks call this, and get the same."""
     if prompts := eval_set.choice_prompts:
         return eval_set.score_choices(choice_probabilities(engine, prompts, before_pass), engine.ranks)
-    constraint = compile_eval_schema(engine.plan, eval_set, tokenizer)
+    return _score_greedy_completions(engine.sample, engine.plan, eval_set, tokenizer, before_pass)
+
+
+def score_teacher(
+    distillation: Distillation,
+    teacher: Teacher,
+    store: TokenizedDataset,
+    eval_set: EvalSet,
+    before_pass: BeforePass = lambda: None,
+) -> ScoredCompletions:
+    """Scores the teacher's greedy completions of the prompts of `store`, which are those of `eval_set`."""
+    logger.info("Scoring the teacher.")
+    own, tokenizer = distillation.teacher_eval_set(store, eval_set), distillation.model.tokenizer()
+    return _score_greedy_completions(teacher.sample, teacher.engine_plan, own, tokenizer, before_pass)
+
+
+def _score_greedy_completions(
+    sample: Callable[[Sequence[Request], BeforePass], object],
+    plan: EnginePlan,
+    eval_set: EvalSet,
+    tokenizer: PreTrainedTokenizerBase,
+    before_pass: BeforePass,
+) -> ScoredCompletions:
+    constraint = compile_eval_schema(plan, eval_set, tokenizer)
     requests = [Request(it.prompt, eval_set.max_new_tokens) for it in eval_set.questions]
     for request in requests:
         request.logits_processor = constraint.new_logits_processor(request.prompt) if constraint else None
-    engine.sample(requests, before_pass)
+    sample(requests, before_pass)
     texts = [completion_text(tokenizer, request) for request in requests]
     cut_off = [row for row, request in enumerate(requests) if request.finish_reason != "stop"]
-    return eval_set.score_completions(texts, cut_off, engine.ranks)
+    return eval_set.score_completions(texts, cut_off, plan.planner.ranks)
 
 
 class Evaluator:
@@ -195,7 +221,8 @@ class Evaluator:
         """Scores the stored completions by today's metrics and rewards, and says whether those have changed."""
         run, eval_set = self._run, self._run.eval_set
         changed: set[str] = set()
-        for evaluation in filter(None, (self.best_state.first, self.best_state.best, self.best_state.last)):
+        stored = self.best_state
+        for evaluation in filter(None, (stored.first, stored.best, stored.last, stored.teacher)):
             marks = evaluation.marks
             if eval_set and marks and marks.schema != eval_set.schema_text:
                 logger.warning(

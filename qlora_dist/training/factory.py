@@ -23,6 +23,7 @@ from qlora_dist.result import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import log_to_file
 from qlora_dist.training.callbacks import Callbacks, make_run_arguments
+from qlora_dist.training.distill import DistillUpdates
 from qlora_dist.training.evaluator import Evaluator, complete_reference, load_reference
 from qlora_dist.training.grpo import GRPOUpdates
 from qlora_dist.training.prepare import RunPlan
@@ -60,7 +61,7 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
     if run.engine.has_dropout and not engine.uses_dropout:
         logger.warning(
             "Dropout is off: the model that trains must be the one that sampled."
-            if run.environment
+            if settings.objective.samples
             else "Dropout is off in a preference run, as in TRL: its noise would drown the completions' margins."
         )
 
@@ -75,6 +76,8 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
     updates: UpdateSource = CachedUpdates(run, engine, objective)
     if run.environment:
         updates = GRPOUpdates(run, engine, session.folder)
+    elif run.distillation:
+        updates = DistillUpdates(run, engine, session)
     if checkpoint:
         engine.restore(checkpoint, progress)
 

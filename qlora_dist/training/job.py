@@ -14,7 +14,7 @@ from qlora_dist.checkpoint.format import TrainingState
 from qlora_dist.checkpoint.write import publish_final_model
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.ranks import init_distributed_ranks
-from qlora_dist.engine.core import explaining_out_of_memory
+from qlora_dist.engine.plan import explaining_out_of_memory
 from qlora_dist.eval.metrics import MetricFunction
 from qlora_dist.eval.user_code import UserFunctionError
 from qlora_dist.losses.base import detect_chosen_logp_collapse
@@ -137,6 +137,7 @@ def _train(
         result = gather_run_result(
             status, reason, progress, best_state, run, held
         )  # With the save's peak memory.
+    trainer.updates.close()
     trainer.engine.close()
     return (
         dataclasses.replace(result, no_signal=no_signal.explanation if no_signal else None),

@@ -43,8 +43,10 @@ from qlora_dist.generation.json_schema import JsonSchemaConstraint
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import plan_generation
 from qlora_dist.models.source import ModelSource
-from qlora_dist.rl.environment import Environment
+from qlora_dist.rl.distillation import Distillation, open_teacher
+from qlora_dist.rl.environment import Environment, prompt_eval_set
 from qlora_dist.rl.last_batch import refuse_changed_rewards
+from qlora_dist.rl.rollout import read_prompt_rows
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
@@ -143,6 +145,7 @@ class RunPlan:
     """The held-out prompts whose completions are scored."""
     environment: Environment | None
     """The rewards and tools of a run that samples its completions."""
+    distillation: Distillation | None
     samples: list[ReportSample]
     loads_initial_weights: bool
     """Whether the model, until a checkpoint is restored, is the one that the run started from."""
@@ -162,7 +165,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         settings = _fit_groups_to_ranks(settings, ranks)
     check_installed_packages(settings, ranks.world_size)
     refuse_missing_trackers(settings.run.trackers)
-    if settings.objective.samples:
+    if settings.objective.has_rewards:
         settings.grpo.require_rewards()
     resume = find_resume_state(session.folder, settings.run.resume)
     if resume.record:
@@ -181,6 +184,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     with ranks.local_main_first():
         prepare_tokenizer(source, settings, init_adapter)
         inherited = inherited_framing(source, init_adapter, resume.record)
+        teacher = open_teacher(settings, source.tokenizer) if settings.objective.has_teacher else None
     planner = ModelPlanner.for_training(settings, source, init_adapter, ranks)
     meta_model = planner.build()
 
@@ -201,8 +205,14 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     warn_if_patience_unreachable(settings, intervals)
     lr_schedule = LRSchedule.of(settings.optimizer, intervals)
     lengths = DataLengths.of([data.train, data.eval], pack_to)
-    eval_set = environment = None
-    if settings.objective.samples:
+    eval_set = environment = distillation = None
+    if teacher:
+        distillation = Distillation.prepare(settings, teacher, data, planner, meta_model)
+        settings = settings.replace(teacher_quantization=distillation.quantization)
+        lengths = distillation.lengths([data.train, data.eval], on_cpu=ranks.device.is_cpu)
+        if data.eval is not None and settings.evaluation.metrics:
+            eval_set = prompt_eval_set(settings, data, data.eval, loader)
+    elif settings.objective.has_rewards:
         environment = Environment.prepare(settings, data, source.tokenizer, processor, loader, ranks)
         eval_set = None if data.eval is None else environment.eval_set(data.eval)
         lengths = lengths.with_completions(settings.grpo, data.max_length)
@@ -235,7 +245,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         warn_if_prompts_are_repeated(engine, eval_set.choice_prompts)
         compile_eval_schema(engine, eval_set, source.tokenizer)
         _refuse_other_schema_for_best(settings, resume, eval_set)
-    record = _make_run_record(engine, data, resume, date)
+    record = _make_run_record(engine, data, resume, date, distillation)
     engine.images = build_image_source(
         data, processor, settings.data, record.model_fingerprint, settings.model.dtype, ranks
     )
@@ -257,6 +267,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         lr_schedule,
         eval_set,
         environment,
+        distillation,
         samples,
         not has_own_adapter,
     )
@@ -363,18 +374,20 @@ def _plan_generation(engine: EnginePlan, data: PreparedData, eval_set: EvalSet |
 
     def make_sample(index: int) -> ReportSample:
         assert held_out is not None
-        if not (settings.objective.samples and eval_set):
+        if not settings.objective.samples:
             return _sample_from_first_turn(held_out[index])
-        question = eval_set.questions[index]
-        expected = engine.source.tokenizer(question.expected, add_special_tokens=False).input_ids
-        return ReportSample(question.prompt, expected, max_new_tokens=eval_set.max_new_tokens)
+        [row] = read_prompt_rows(data, held_out, [index])
+        expected = engine.source.tokenizer(row.record.expected or "", add_special_tokens=False).input_ids
+        limit = eval_set.max_new_tokens if eval_set else settings.grpo.max_completion_length
+        return ReportSample(row.ids, expected, max_new_tokens=limit)
 
     samples = choose_report_samples(held_out, settings.run.report_prompts, most_tokens, make_sample)
     lengths = [len(sample.prompt) + sample_max_new_tokens(samples) for sample in samples]
     lengths += [engine.lengths.longest] * settings.objective.samples
-    if lengths := lengths + (
-        [eval_set.max_sequence_length] if eval_set and not eval_set.choice_prompts else []
-    ):
+    if eval_set and not eval_set.choice_prompts:
+        teacher = engine.lengths.teacher
+        lengths.append(eval_set.max_sequence_length + (teacher.extra_tokens if teacher else 0))
+    if lengths:
         engine.plan_decoding(data.prompt_format.stop_token_ids, max(lengths))
     return samples
 
@@ -403,7 +416,11 @@ def _refuse_other_schema_for_best(settings: Settings, resume: ResumeState, eval_
 
 
 def _make_run_record(
-    engine: EnginePlan, data: PreparedData, resume: ResumeState, date: datetime.date
+    engine: EnginePlan,
+    data: PreparedData,
+    resume: ResumeState,
+    date: datetime.date,
+    distillation: Distillation | None,
 ) -> RunRecord:
     settings, ranks = engine.settings, engine.planner.ranks
     first = settings.adapter.init_adapter
@@ -420,6 +437,8 @@ def _make_run_record(
         )
         if first and settings.objective.needs_reference
         else None,
+        teacher_fingerprint=distillation.open_weights() if distillation else None,
+        teacher_path=ranks.broadcast(distillation.teacher_path) if distillation else None,
     )
     return RunRecord(
         settings=settings.replace(max_length=data.max_length).fixed_on_resume(),

@@ -267,7 +267,7 @@ def model_card(
         "updates": f"{result.steps:,}",
         "tokens": f"{result.tokens:,}",
         "mean training loss": _format_loss(result.train_loss),
-        **({} if settings.objective.samples else {"held-out loss": _format_loss(result.eval_loss)}),
+        **({} if settings.objective.has_rewards else {"held-out loss": _format_loss(result.eval_loss)}),
         **{
             f"held-out {name}": _format_eval_metric(name, result)
             for name in result.eval_metrics
@@ -339,7 +339,7 @@ def _settings_block(settings: Mapping[str, object]) -> str:
         {
             name: without_folders(value) if name in PATH_FLAGS else value
             for name, value in settings.items()
-            if value not in (None, False)
+            if value is not None and value is not False
         }
     )
 
@@ -394,7 +394,10 @@ def _name_without_local_path(name: str) -> str:
 
 def _format_eval_metric(name: str, result: RunResult) -> str:
     before = f", from {result.base_metrics[name]:.4f} before training" if name in result.base_metrics else ""
-    return f"{result.eval_metrics[name]:.4f}{before}"
+    teacher = (
+        f"; the teacher has {result.teacher_metrics[name]:.4f}" if name in result.teacher_metrics else ""
+    )
+    return f"{result.eval_metrics[name]:.4f}{before}{teacher}"
 
 
 def _format_loss(value: float | None) -> str:

@@ -36,6 +36,7 @@ from qlora_dist.eval.eval_set import (
     ScoredCompletions,
     ScoreReport,
     compare_before_and_after,
+    describe_teacher_score,
 )
 from qlora_dist.models.skeleton import get_towers, text_only_class
 from qlora_dist.result import RankResult, RunResult, RunStatus, read_metrics
@@ -108,7 +109,7 @@ def build_score_report(result: RunResult, best_state: BestMetricState, run: RunP
             )
     if strays := run.eval_set.non_labels(after.marks):
         notes.append(f"After, {strays}")
-    return ScoreReport.from_completions(
+    scores = ScoreReport.from_completions(
         run.eval_set,
         before,
         after.marks,
@@ -117,6 +118,7 @@ def build_score_report(result: RunResult, best_state: BestMetricState, run: RunP
         functools.partial(decode_with_images, run.engine.source.tokenizer),
         run.data.image_store.thumbnail_urls,
     )
+    return dataclasses.replace(scores, teacher=result.teacher_metrics)
 
 
 def format_preference_accuracy(result: RunResult) -> list[str]:
@@ -149,7 +151,8 @@ def format_stored_scores(result: RunResult, settings: Settings) -> list[str]:
         change = (
             f" (95% interval of the change: {interval[0]:+.3f} to {interval[1]:+.3f})" if interval else ""
         )
-        lines.append(f"{name}: {before}{result.eval_metrics[name]:.3f} after{change}.")
+        teacher = describe_teacher_score(name, result.teacher_metrics)
+        lines.append(f"{name}: {before}{result.eval_metrics[name]:.3f} after{change}.{teacher}")
     return lines
 
 
@@ -201,6 +204,7 @@ def gather_run_result(
         eval_metrics=after.metrics if after else {},
         change_intervals={it.name: list(it.interval) for it in comparisons if it.interval},
         intervals=run.eval_set.intervals(after.marks) if run.eval_set and after and after.marks else {},
+        teacher_metrics=best_state.teacher.metrics if best_state.teacher else {},
         tokens=progress.tokens,
         train_seconds=progress.train_seconds,
         tokens_per_s=progress.tokens / progress.train_seconds if progress.train_seconds else 0.0,

@@ -318,6 +318,8 @@ class BestMetricState:
     best: Evaluation | None = None
     last: Evaluation | None = None
     since_best: int = 0
+    teacher: Evaluation | None = None
+    """In distillation, the teacher's scored completions."""
 
     def add(self, evaluation: Evaluation, settings: EvaluationSettings) -> None:
         if evaluation.step == 0:
@@ -349,8 +351,8 @@ class BestMetricState:
         if not (checkpoint and (path := checkpoint / EVALUATIONS_FILE).exists()):
             return cls()
         stored = json.loads(path.read_bytes())
-        for name in ("first", "best", "last"):
-            if fields := stored[name]:
+        for name in ("first", "best", "last", "teacher"):
+            if fields := stored.get(name):
                 stored[name] = Evaluation(
                     **fields | {"marks": fields["marks"] and ScoredCompletions(**fields["marks"])}
                 )

@@ -25,6 +25,7 @@ def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
     named = [
         ("base_model", settings.model.base_model),
         ("init_adapter", settings.adapter.init_adapter),
+        ("teacher_model", settings.distill.teacher_model),
         ("chat_template", data.chat_template),
         ("deepspeed", settings.parallel.deepspeed),
         ("config", config_file),

@@ -144,6 +144,10 @@ class Trainer:
         evaluation = Evaluation(
             self.progress.step, *self.updates.evaluate(self.callbacks.state, self.before_pass)
         )
+        best_state = self.evaluator.best_state
+        if not (best_state.teacher and best_state.teacher.marks):
+            marks = self.updates.score_teacher(self.before_pass)
+            best_state.teacher = Evaluation(0, {}, marks) if marks else None
         self.evaluator.record(evaluation, self.before_pass)
         self._time_left.record_evaluation(time.monotonic() - started)
         if evaluation.step:

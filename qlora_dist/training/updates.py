@@ -1,4 +1,4 @@
-"""Where a trainer's updates come from. By default that is the cache of examples; GRPO samples them."""
+"""Where a trainer's updates come from. By default that is the cache of examples; GRPO and distillation sample them."""
 
 import abc
 import functools
@@ -54,6 +54,13 @@ class UpdateSource(abc.ABC):
     def finish_update(self, update: Update) -> dict[str, float]:
         """Called once the optimizer has stepped. Returns further metrics of the update."""
         return {}
+
+    def score_teacher(self, before_pass: BeforePass) -> ScoredCompletions | None:
+        """Any teacher's scored completions of the held-out prompts."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of any model that it has loaded."""
 
     def checkpoint_files(self) -> dict[str, bytes]:
         """What a resume needs, as of the last finished update."""

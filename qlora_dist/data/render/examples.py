@@ -350,7 +350,7 @@ def _apply_length_limit(
             digest = xxhash.xxh3_64_intdigest(content, seed=is_bad)
             continues = examples_of[row] > 1 and bool(records) and records[-1][3] == row
             records.append(
-                (stored, last - first, supervised(first, last), row, digest, continues, is_bad, 0, 0, 0, 0)
+                (stored, last - first, supervised(first, last), row, digest, continues, is_bad, *[0] * 5)
             )
             keep[first:last] = True
             stored += last - first

@@ -95,7 +95,11 @@ class PromptFormat:
         exact_context = settings.exact_context
         if exact_context is None and (settings.has_legacy_rules or objective == "reward"):
             exact_context = False
-        elif exact_context is None and objective == "sft" and settings.completion_only is not False:
+        elif (
+            exact_context is None
+            and objective in ("sft", "distill")
+            and settings.completion_only is not False
+        ):
             exact_context = True
         system_prompt, input_separator = (
             None if not settings.has_legacy_rules and is_null_string(it) else it

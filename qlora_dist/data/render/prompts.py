@@ -34,6 +34,8 @@ class RolloutOptions:
     max_completion_length: int
     tools: Tools = None
     """The schemas of --tools, which every prompt shows in place of its row's own."""
+    keeps_answers: bool = False
+    """Whether every row must have an answer, whose tokens are kept beside its prompt."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,7 @@ class PromptTokenizer(RowTokenizer):
     """Turns chunks of rows into examples that end where the answer would begin. No token is supervised."""
 
     tools: Tools = None
+    keeps_answers: bool = False
 
     needs_answer: ClassVar[bool] = False
 
@@ -102,7 +105,14 @@ class PromptTokenizer(RowTokenizer):
         if shape.kind == "token ids":
             ids, mask = read_pretokenized_row(usage(), self.vocab_size, None)
             start = int(mask.argmax())
-            return ids[: start if start > 1 else len(ids)], PromptRecord(None)
+            answer = (
+                ids[start : start + int(np.append(mask[start:], False).argmin())] if start > 1 else ids[:0]
+            )
+            if self.keeps_answers and not len(answer):
+                raise _lacks_answer()
+            return ids[: start if start > 1 else len(ids)], PromptRecord(
+                None, answer_ids=answer.tolist() * self.keeps_answers
+            )
         given = usage()[shape.main]
         if shape.main not in CONVERSATION_COLUMNS and _ends_in_assistant(cell_messages(given, shape.main)):
             raise BadRow(
@@ -128,9 +138,21 @@ class PromptTokenizer(RowTokenizer):
         whole = text._replace(
             supervised=[(0, len(text.text))], request=(lambda: ({}, 0)) if conversation else None
         )
+        answer_ids = self._answer_ids(usage(), plan, text.text) if self.keeps_answers else []
         return whole, PromptRecord(
-            given if isinstance(given, list) else str(given), expected or None, closing
+            given if isinstance(given, list) else str(given), expected or None, closing, answer_ids=answer_ids
         )
+
+    def _answer_ids(self, row: ColumnUsage, plan: FilePlan, prompt: str) -> list[int]:
+        """The row's last answer, as sft would tokenise it behind this prompt."""
+        has_answer = self._expected_answer(dict(row), plan, prompt)
+        if not (parts := has_answer and self.formatter.split_last_answer(row, plan.shape, plan.style)):
+            raise _lacks_answer()
+        text = prompt + parts[1]
+        tokens = self._tokenize_texts(
+            [RenderedText(text, [(len(prompt), len(text))], [len(prompt)])], Counter(), None
+        )
+        return tokens.ids[tokens.mask].tolist()
 
     def _expected_answer(self, row: dict[str, object], plan: FilePlan, prompt: str) -> str | None:
         """The row's own answer to this very prompt, unless the row says that it is a bad one."""
@@ -149,10 +171,12 @@ class PromptTokenizer(RowTokenizer):
         self, tokens: TokenizedTexts, records: dict[int, PromptRecord], counts: Counter[str]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Drops the prompts that leave no room for a completion, since a cut one would ask something else."""
-        fits = tokens.lengths < (self.length_limit or np.inf)
+        answer_lengths = np.array([len(it.answer_ids) for it in records.values()], np.int64)
+        fits = tokens.lengths + np.maximum(answer_lengths, 1) <= (self.length_limit or np.inf)
         counts.update(dict.fromkeys(("overlong", "drop", "lost_answers"), int((~fits).sum())))
         index = np.zeros(len(fits), EXAMPLE_INDEX_DTYPE)
         index["length"], index["row"] = tokens.lengths, list(records)
+        index["answer_length"] = answer_lengths
         pieces = np.split(tokens.ids.astype("<i8"), tokens.lengths.cumsum())
         for entry, ids, record in zip(index, pieces, records.values(), strict=False):
             entry["first_prompt"] = entry["last_prompt"] = xxhash.xxh3_64_intdigest(ids.tobytes())
@@ -164,6 +188,13 @@ class PromptTokenizer(RowTokenizer):
         index = index[fits]
         index["start"] = index["length"].cumsum() - index["length"]
         return tokens.ids[np.repeat(fits, tokens.lengths)], index
+
+
+def _lacks_answer() -> BadRow:
+    return BadRow(
+        "The row has no answer, and with --lmbda below 1 the data's answers are learned on.",
+        "Add one, or name its column with --completion_column; or give --lmbda 1, with which the student answers.",
+    )
 
 
 def _ends_in_assistant(messages: list[dict[str, object]] | None) -> bool:

@@ -1,0 +1,242 @@
+"""What turns a data set's prompts into examples with a teacher, in training and in `evaluate`."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from qlora_dist.checkpoint.folder import adapter_digest
+from qlora_dist.checkpoint.format import ADAPTER_CONFIG_FILE
+from qlora_dist.config.flags import is_url
+from qlora_dist.config.settings import Settings
+from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
+from qlora_dist.data.prepare import PreparedData
+from qlora_dist.engine.core import BeforePass, EngineCore, derive_seed
+from qlora_dist.engine.planner import ModelPlanner
+from qlora_dist.engine.resolve import InferenceModel, open_inference_model
+from qlora_dist.engine.teacher import Teacher, TeacherPlan
+from qlora_dist.errors import InputError
+from qlora_dist.eval.eval_set import EvalSet
+from qlora_dist.generation.sampling import Request
+from qlora_dist.kernels.divergence import Divergence
+from qlora_dist.losses.distill import DistillObjective, TaughtExample
+from qlora_dist.memory.planner import DataLengths
+from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.rl.teacher_prompts import TeacherPrompts, require_same_tokens
+from qlora_dist.runtime.files import file_digest
+
+logger = logging.getLogger(__name__)
+
+# Held-out rows that are answered and compared at once.
+_EVALUATED_TOGETHER = 4096
+
+
+def open_teacher(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> InferenceModel:
+    """Finds the model that --teacher_model names, and refuses one that can't teach a student with `tokenizer`."""
+    name, revision = settings.distill.teacher, settings.distill.teacher_revision
+    folder = Path(name).expanduser()
+    is_adapter = is_url(name) or any((folder / it).is_file() for it in (ADAPTER_CONFIG_FILE, "sweep.json"))
+    try:
+        teacher = open_inference_model(
+            name if is_adapter else None,
+            None if is_adapter else name,
+            revision,
+            settings.model.trust_remote_code,
+        )
+    except InputError as error:
+        fix = error.fix.replace("--base_model", "--teacher_model").replace("--revision", "--teacher_revision")
+        raise InputError(f"--teacher_model {name}: {error.cause}", fix) from None
+    teacher.refuse_reward_model("--teacher_model")
+    require_same_tokens(tokenizer, teacher.tokenizer(), name)
+    return teacher
+
+
+class Answer(NamedTuple):
+    """An answer to learn on, the student's own or the data's."""
+
+    example: TaughtExample
+    prompt: list[int]
+    token_ids: list[int]
+    is_sampled: bool
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class Distillation:
+    """A teacher, and the prompts in both models' templates, checked before any weight loads."""
+
+    settings: Settings
+    data: PreparedData
+    model: InferenceModel
+    plan: TeacherPlan
+    prompts: TeacherPrompts
+
+    @classmethod
+    def prepare(
+        cls,
+        settings: Settings,
+        teacher: InferenceModel,
+        data: PreparedData,
+        student: ModelPlanner,
+        student_model: MetaModel,
+        *,
+        loadable: bool = True,
+    ) -> "Distillation":
+        """All ranks call this. `loadable` is as for `ModelPlanner.build`."""
+        if data.image_store:
+            raise InputError(
+                "The data has images, and distill gives a teacher text alone.",
+                "Let the teacher write the answers with `qlora-dist generate --dataset`, and train on those with sft.",
+            )
+        with student.ranks.local_main_first():
+            prompts = TeacherPrompts.prepare(teacher, settings.data, data)
+        quantization = settings.distill.teacher_quantization or teacher.quantization
+        plan = TeacherPlan.of(teacher, quantization, student, student_model, loadable=loadable)
+        distillation = cls(settings, data, teacher, plan, prompts)
+        distillation._check_teachers_context()
+        return distillation
+
+    def open_weights(self) -> str:
+        """Downloads the teacher. Returns the fingerprint of its weights and its prompts. All ranks call this."""
+        parts = [self.plan.open_weights(), self.quantization, self.prompts.fingerprint]
+        if adapter := self.model.adapter:
+            parts += [str(adapter_digest(adapter.folder)), file_digest(adapter.folder / ADAPTER_CONFIG_FILE)]
+        return " ".join(self.plan.planner.ranks.broadcast(parts))
+
+    @property
+    def teacher_path(self) -> str:
+        """--teacher_model, as it is found from any working folder."""
+        path = Path(name := self.settings.distill.teacher).expanduser()
+        return str(path.absolute()) if path.is_dir() else name
+
+    @property
+    def quantization(self) -> str:
+        return self.plan.planner.source.settings.quantization
+
+    def lengths(self, stores: Sequence[TokenizedDataset | None], *, on_cpu: bool) -> DataLengths:
+        """Those of the prompts of `stores` with their answers, and the teacher's sizes."""
+        settings, present = self.settings, [it for it in stores if it is not None]
+        lengths = prompts = DataLengths.of(present)
+        if settings.distill.lmbda > 0:
+            lengths = prompts.with_completions(settings.grpo, self.data.max_length)
+            lengths = dataclasses.replace(lengths, prefix=prompts.prefix)  # A prompt has one answer.
+        if settings.distill.lmbda < 1:
+            longest = max(lengths.longest, *(int((it.lengths + it.answer_lengths).max()) for it in present))
+            lengths = dataclasses.replace(
+                lengths,
+                longest=longest,
+                row=longest,
+                supervised=max(lengths.completion, *(int(it.answer_lengths.max()) for it in present)),
+                mean=max(lengths.mean or 0, float((present[0].lengths + present[0].answer_lengths).mean())),
+            )
+        extra = max(0, *(int((self.prompts.lengths(it) - it.lengths).max()) for it in present))
+        return dataclasses.replace(lengths, teacher=self.plan.sizes(lengths.longest, extra, on_cpu=on_cpu))
+
+    def load_teacher(
+        self, engine: EngineCore, eval_set: EvalSet | None, between_units: BeforePass = lambda: None
+    ) -> Teacher:
+        """Loads it beside the student, ready to answer the prompts of any `eval_set`."""
+        if not eval_set:
+            return self.plan.load(engine, between_units)
+        assert engine.plan.lengths.teacher
+        longest = eval_set.max_sequence_length + engine.plan.lengths.teacher.extra_tokens
+        return self.plan.load(engine, between_units, (self.prompts.own.prompt_format.stop_token_ids, longest))
+
+    def objective(self, teacher: Teacher) -> DistillObjective:
+        settings = self.settings
+        assert settings.objective.beta is not None
+        return DistillObjective(
+            teacher.logits,
+            Divergence(settings.objective.beta),
+            settings.grpo.temperature,
+            self.prompts.swapped_tokens,
+        )
+
+    def answer(
+        self,
+        engine: EngineCore,
+        store: TokenizedDataset,
+        indices: Sequence[int],
+        batch: Sequence[int],
+        before_pass: BeforePass,
+    ) -> list[Answer]:
+        """Answers each prompt. Who does, and how, follows from the seed, the numbers of `batch` and a row's place."""
+        settings, sampling = self.settings, self.settings.grpo
+        seed = derive_seed(settings.optimizer.seed, *batch)
+        is_sampled = np.random.default_rng(seed).random(len(indices)) < settings.distill.lmbda
+        prompts = [store[index].input_ids.tolist() for index in indices]
+        requests = {
+            place: Request(
+                prompts[place],
+                min(sampling.max_completion_length, self.data.max_length - len(prompts[place])),
+                sampling.temperature,
+                sampling.top_p,
+                derive_seed(seed, place),
+            )
+            for place in np.flatnonzero(is_sampled).tolist()
+        }
+        engine.sample(list(requests.values()), before_pass)
+        answers = []
+        for place, (index, record) in enumerate(zip(indices, store.prompt_records(indices), strict=True)):
+            request = requests.get(place)
+            tokens = self._known_to_teacher(request.token_ids) if request else list(record.answer_ids)
+            own, theirs = (_example(it, tokens) for it in (prompts[place], self.prompts.ids(store, index)))
+            stopped = not request or (request.finish_reason == "stop" and tokens == request.token_ids)
+            answers.append(
+                Answer(
+                    TaughtExample((place,), (own,), theirs), prompts[place], tokens, bool(request), stopped
+                )
+            )
+        return answers
+
+    def held_out_loss(
+        self, engine: EngineCore, teacher: Teacher, store: TokenizedDataset, before_pass: BeforePass
+    ) -> float:
+        """The training loss, with all of `store` as one update. Each evaluation draws the same random numbers."""
+        objective, total, tokens = self.objective(teacher), 0.0, 0
+        for start in range(0, len(store), _EVALUATED_TOGETHER):
+            indices = range(start, min(start + _EVALUATED_TOGETHER, len(store)))
+            groups = [it.example for it in self.answer(engine, store, indices, (1, start), before_pass)]
+            with engine.model.base_matmul.exact():
+                found = engine.log_probs(groups, before_pass, objective.temperature, objective.head_function)
+            total -= sum(it.double().sum().item() for it in found)
+            tokens += sum(map(len, found))
+        return total / tokens
+
+    def teacher_eval_set(self, store: TokenizedDataset, eval_set: EvalSet) -> EvalSet:
+        """The student's `eval_set` of `store`, in the teacher's template."""
+        questions = [
+            dataclasses.replace(it, prompt=self.prompts.ids(store, index).tolist())
+            for index, it in enumerate(eval_set.questions)
+        ]
+        return dataclasses.replace(eval_set, questions=questions)
+
+    def _known_to_teacher(self, tokens: list[int]) -> list[int]:
+        """Ends an answer at an id that only pads the student's vocabulary. Its last token is never read."""
+        size = self.plan.meta_model.vocab_size
+        return next((tokens[: place + 1] for place, token in enumerate(tokens) if token >= size), tokens)
+
+    def _check_teachers_context(self) -> None:
+        longest, context = max(self._longest_for_teacher()), self.model.source.context_length
+        if context and longest > context:
+            raise InputError(
+                f"In the teacher's template a prompt and its answer may have {longest:,} tokens,"
+                f" and its context is {context:,}.",
+                f"Give --max_length {self.data.max_length - (longest - context)} or less.",
+            )
+
+    def _longest_for_teacher(self) -> Iterator[int]:
+        for store in self.prompts.places:
+            room = np.minimum(self.settings.grpo.max_completion_length, self.data.max_length - store.lengths)
+            answers = np.maximum(room * (self.settings.distill.lmbda > 0), store.answer_lengths)
+            yield int((self.prompts.lengths(store) + answers).max()) - 1
+
+
+def _example(prompt: Sequence[int] | np.ndarray, answer: Sequence[int]) -> Example:
+    labels = np.array([*[IGNORE_LABEL] * len(prompt), *answer], np.int64)
+    return Example(np.array([*prompt, *answer[:-1]], np.int64), labels)
