@@ -48,6 +48,7 @@ SHAPES = {
     "tinyllama-1b": _llama(2048, 5632, 22, 32, 4, 32000),
     "qwen2-0.5b": _llama(896, 4864, 24, 14, 2, 151936, model_type="qwen2", tie_word_embeddings=True),
     "smollm2-135m": _llama(576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True),
+    "smollm2-135m-qwen-vocabulary": _llama(576, 1536, 30, 9, 3, 151936, tie_word_embeddings=True),
     "mixtral-8x7b": _llama(4096, 14336, 32, 32, 8, 32000, model_type="mixtral"),
     # A soft cap and a window.
     "gemma2-9b": _llama(3584, 14336, 42, 16, 8, 256000, model_type="gemma2", head_dim=256),
