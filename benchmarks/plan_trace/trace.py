@@ -26,7 +26,8 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import IGNORE_LABEL
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.speeds import MeasuredSpeeds
-from qlora_dist.memory.estimate import MemoryEstimate, ParallelSetup
+from qlora_dist.memory.estimate import MemoryEstimate
+from qlora_dist.memory.options import ParallelSetup
 from qlora_dist.memory.planner import MemoryPlan
 from qlora_dist.models.quant_formats import BLOCK_SIZE, double_quantize_scales
 from qlora_dist.runtime.device import claim_device

@@ -18,7 +18,7 @@ from qlora_dist.distributed.strategy import ShardUnitRole, Strategy, VocabSharde
 from qlora_dist.engine.checks.checksums import WeightChecksums
 from qlora_dist.engine.forward import LogProbModel
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.memory.estimate import GradientCheckpointing
+from qlora_dist.memory.options import GradientCheckpointing
 from qlora_dist.models.attention import disable_mamba_fused_path
 from qlora_dist.models.block_wrappers import (
     ActivationOffloader,

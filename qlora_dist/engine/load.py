@@ -16,7 +16,7 @@ from qlora_dist.engine.forward import LogProbModel
 from qlora_dist.engine.optimizer import LossScale
 from qlora_dist.engine.plan import EnginePlan
 from qlora_dist.losses.base import Objective
-from qlora_dist.memory.estimate import GradientCheckpointing
+from qlora_dist.memory.options import GradientCheckpointing
 from qlora_dist.models.load import BaseWeightCache, base_model_parameters
 from qlora_dist.models.lora import trainable_tensors
 from qlora_dist.models.quant_formats import quant_scale_bytes

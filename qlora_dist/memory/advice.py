@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from qlora_dist.config.settings import Settings, check_strategy_support
 from qlora_dist.errors import InputError
-from qlora_dist.memory.estimate import ParallelSetup
+from qlora_dist.memory.options import ParallelSetup
 from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, Hardware, MemoryPlan, MemoryPlanner
 from qlora_dist.memory.sizes import ModelSizes
 

@@ -2,28 +2,31 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from qlora_dist.config.model import STRATEGY_TRAITS, StrategyTraits
-from qlora_dist.config.training import OptimizerName, OptimizerSettings
 from qlora_dist.kernels.attention import MAX_PADDING_FRACTION
 from qlora_dist.kernels.head import LOGITS_AT_A_TIME, SLICE_ELEMENTS, SLICE_ROWS, STREAMED_TOKENS
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.memory.sizes import ModelSizes, ShardUnitSize, TensorKind
-from qlora_dist.models.quant_formats import DequantCacheLevel
+from qlora_dist.memory.options import MemoryOptions, ParallelSetup
+from qlora_dist.memory.sizes import ModelSizes
+from qlora_dist.memory.weights import (
+    BUCKET,
+    BytesByPart,
+    live_unsharded_bytes,
+    model_loading_bytes,
+    persistent_bytes,
+    pinned_size,
+    shards_trainable,
+    shards_vocabulary,
+    unsharded_bytes,
+)
 from qlora_dist.models.quantize import padded_row_count
 
-_MIB = 2**20
-# Python with the libraries loaded, as measured: 535 MiB after the imports, and the trainer.
-_CPU_RUNTIME = 580 * _MIB
-# Allowances, not measurements: the context and kernels, the collectives' buffers, and their host side.
-_DEVICE_RUNTIME, _DEVICE_COLLECTIVES, _HOST_RUNTIME = 600 * _MIB, 400 * _MIB, 2048 * _MIB
-# Elements in a buffer of gradients, and in a file of a full fine-tune's checkpoint.
-_BUCKET, _CHECKPOINT_FILE = 2**26, 2**27
-# Elements in each of ZeRO-3's sub-groups.
-_SUB_GROUP = 10**9
+# An allowance, not a measurement: the libraries and the host's side of the context.
+_HOST_RUNTIME = 2048 * 2**20
+# Elements in a file of a full fine-tune's checkpoint.
+_CHECKPOINT_FILE = 2**27
 # Unless a run is short of memory, glibc keeps freed tensors smaller than this for reuse.
-_REUSED_BELOW = 32 * _MIB
+_REUSED_BELOW = 32 * 2**20
 
 _PARTS = (
     "base_weights",
@@ -39,91 +42,6 @@ _PARTS = (
     "reward_models",
     "runtime",
 )
-BytesByPart = dict[str, int]
-
-
-@dataclass(frozen=True)
-class ParallelSetup:
-    """How a model and its sequences are spread over the ranks and the host. It is fixed once a model is loaded."""
-
-    strategy: str
-    world_size: int
-    shard_degree: int
-    offload: bool
-    on_cpu: bool
-    optim: OptimizerName = OptimizerSettings.optim
-    device_overhead: int = 0
-    """What a run has measured of the context, the collectives' buffers and other processes. 0 if nothing."""
-    sequence_parallel: int = 1
-    offloads_activations: bool = False
-    tile_tokens: int | None = None
-    """With this or the one before, every block is checkpointed."""
-    has_reference_adapter: bool = False
-    """GRPO's initial adapter waits on the host, and so does the policy while the reference has its place."""
-    reward_model_bytes: int = 0
-    """GRPO's reward models, which each rank holds whole on its device."""
-
-    @property
-    def runtime_bytes(self) -> int:
-        if self.on_cpu:
-            return _CPU_RUNTIME
-        return self.device_overhead or _DEVICE_RUNTIME + _DEVICE_COLLECTIVES * (self.world_size > 1)
-
-    @property
-    def traits(self) -> StrategyTraits:
-        return STRATEGY_TRAITS[self.strategy]
-
-    @property
-    def is_fsdp2(self) -> bool:
-        return self.traits.engine == "fsdp2"
-
-    @property
-    def is_zero(self) -> bool:
-        return self.traits.engine == "deepspeed"
-
-    @property
-    def state_bytes(self) -> int:
-        """The bytes of optimizer state for each trainable parameter. SGD is taken to have momentum."""
-        sizes = {"adafactor": 0, "4bit": 1, "8bit": 2, "sgd": 4}
-        return next((size for ending, size in sizes.items() if self.optim.endswith(ending)), 8)
-
-    @property
-    def may_shard_adapters(self) -> bool:
-        return self.is_fsdp2 and not OptimizerSettings(optim=self.optim).needs_whole_tensors
-
-
-class GradientCheckpointing(NamedTuple):
-    """How many blocks are checkpointed, whether their inputs wait on the host, and the tiles of their MLPs."""
-
-    blocks: int = 0
-    from_host: bool = False
-    tile_tokens: int | None = None
-
-
-@dataclass(frozen=True)
-class MemoryOptions:
-    """What the planner chooses within a setup: the micro-batch, gradient checkpointing, and what is cached."""
-
-    micro_batch_tokens: int
-    """A rank's own, under sequence parallelism."""
-    loss_chunk_tokens: int
-    checkpointed_blocks: int = 0
-    keep_gathered: bool = False
-    shard_adapters: bool = False
-    lean: bool = False
-    """Whether freed host memory goes back to the system, and isn't kept for reuse."""
-    kept: DequantCacheLevel = "nothing"
-    """What stays dequantised between passes."""
-    prefetched_blocks: int = 1
-    example_tokens: int | None = None
-    """In the longest example. Default: one example fills the micro-batch."""
-    max_supervised_tokens: int | None = None
-    has_common_prefix: bool = False
-    """Then each micro-batch of several examples is a prefix tree."""
-
-    @property
-    def supervised_tokens(self) -> int:
-        return min(self.micro_batch_tokens, self.max_supervised_tokens or self.micro_batch_tokens)
 
 
 @dataclass(frozen=True)
@@ -145,9 +63,9 @@ class MemoryEstimate:
 
 def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> MemoryEstimate:
     """Estimate a rank's peak memory during training."""
-    held, offloaded = _persistent_bytes(sizes, setup, choices)
+    held, offloaded = persistent_bytes(sizes, setup, choices)
     held["base_weights"] += sizes.tower.weight_bytes
-    loading, saving = _model_loading_bytes(sizes, setup), _checkpoint_saving_bytes(sizes, setup)
+    loading, saving = model_loading_bytes(sizes, setup), _checkpoint_saving_bytes(sizes, setup)
     reference = 2 * 4 * sizes.trainable * setup.has_reference_adapter
     held["buffers"] += reference * setup.on_cpu
     moments = {
@@ -190,147 +108,20 @@ def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOpti
     parts = {name: held.get(name, 0) + moments[moment].get(name, 0) for name in _PARTS}
     if setup.on_cpu:
         return MemoryEstimate(parts, moment, 0, 0)
-    inputs = (
-        setup.offloads_activations * len(sizes.blocks) * _pinned_size(_hidden_state_bytes(sizes, choices))
-    )
+    inputs = setup.offloads_activations * len(sizes.blocks) * pinned_size(_hidden_state_bytes(sizes, choices))
     host = _HOST_RUNTIME + offloaded + reference + max(loading, sizes.reference_bytes, inputs)
     return MemoryEstimate(parts, moment, host, saving)
 
 
 def bytes_between_updates(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> BytesByPart:
     """What a rank holds after an optimizer's step. Only ZeRO keeps the gradients' buffers."""
-    held = dict.fromkeys(_PARTS, 0) | _persistent_bytes(sizes, setup, choices)[0]
+    held = dict.fromkeys(_PARTS, 0) | persistent_bytes(sizes, setup, choices)[0]
     held["base_weights"] += sizes.tower.weight_bytes
     held["gradients"] *= setup.is_zero
     held["buffers"] += 4 * sizes.trainable * (setup.has_reference_adapter and setup.on_cpu)
     if choices.keep_gathered:
         held["gathered_blocks"] = live_unsharded_bytes(sizes, setup, choices, at_head=False)
     return held
-
-
-def shards_vocabulary(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> bool:
-    """Whether the embedding and the LM head are never gathered. They are if everything stays gathered."""
-    is_regathered = setup.shard_degree > 1 and not choices.keep_gathered
-    return is_regathered and not setup.traits.wraps_whole_model and sizes.can_shard_vocabulary
-
-
-def _shards_scales(sizes: ModelSizes, setup: ParallelSetup) -> bool:
-    return setup.traits.shards_weights and not setup.traits.wraps_whole_model and sizes.can_shard_scales
-
-
-def shards_trainable(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> bool:
-    is_asked = sizes.is_full_finetune or choices.shard_adapters
-    return setup.traits.shards_adapters or (setup.is_fsdp2 and is_asked)
-
-
-def _persistent_bytes(
-    sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions
-) -> tuple[BytesByPart, int]:
-    """What stays on the device from the second update on, and the bytes that offloading takes to the host."""
-    trainable = sizes.trainable
-    is_sharded = shards_trainable(sizes, setup, choices)
-    own = trainable // setup.shard_degree if is_sharded else trainable
-    stepped = trainable // setup.world_size if setup.is_zero else own
-    keeps_stacks = choices.kept != "nothing" and not is_sharded and not sizes.is_full_finetune
-    stacks = 2 * trainable * keeps_stacks  # All of them in 16 bits, or their first halves in float32.
-    scales = sum(unit.scale_bytes for unit in sizes.units)
-    held = {
-        "base_weights": sum(unit.base_bytes for unit in sizes.units) // setup.shard_degree,
-        "scales": scales // setup.shard_degree if _shards_scales(sizes, setup) else scales,
-        "adapters": 0 if sizes.is_full_finetune else 4 * own,
-        "gradients": 4 * (own if setup.traits.zero_stage == 1 else stepped),
-        # ZeRO steps a master copy of its own.
-        "optimizer": (setup.state_bytes + 4 * setup.is_zero) * stepped,
-        "dequantized": sizes.kept_bytes[choices.kept],
-        "buffers": 4 * min(trainable, _BUCKET) * setup.is_zero + stacks,
-        "reward_models": setup.reward_model_bytes,
-        "runtime": setup.runtime_bytes,
-    }
-    if not setup.offload or setup.on_cpu:
-        return held, 0
-    if not setup.traits.shards_weights:
-        return held | {"optimizer": 0}, pinned_bytes(sizes, setup, choices) + setup.state_bytes * stepped
-    moved = ["base_weights", *(("adapters", "gradients", "optimizer") if is_sharded else ())]
-    moved += ["scales"] if _shards_scales(sizes, setup) else []
-    # A rank's rows of a divided vocabulary stay on its device.
-    tables = sum(unit.table_bytes for unit in sizes.units) // setup.shard_degree
-    tables *= shards_vocabulary(sizes, setup, choices)
-    on_host = pinned_bytes(sizes, setup, choices) + setup.state_bytes * stepped * is_sharded
-    return held | dict.fromkeys(moved, 0) | {"base_weights": tables}, on_host
-
-
-def _pinned_size(size: int) -> int:
-    """torch's allocator of pinned memory rounds each tensor up to a power of two."""
-    return size and 2 ** (size - 1).bit_length()
-
-
-def pinned_bytes(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> int:
-    """What a rank that offloads holds on the host, but for the optimizer's moments, which aren't pinned."""
-
-    def shards(kind: TensorKind) -> int:
-        return sum(
-            count * _pinned_size(-(-size // setup.shard_degree))
-            for size, count in sizes.tensors[kind].items()
-        )
-
-    stepped = -(-sizes.trainable // setup.world_size)
-    if not setup.traits.shards_weights:
-        # Flat buffers: the masters, a copy on its way to the device, the gradients, and their sum so far.
-        return 4 * _pinned_size(4 * stepped)
-    total = shards("base") + shards("scales") * _shards_scales(sizes, setup)
-    total += shards("table") * (not shards_vocabulary(sizes, setup, choices))
-    if shards_trainable(sizes, setup, choices):
-        total += shards("trainable") * (not sizes.is_full_finetune)
-        if setup.is_zero:
-            # Flat buffers of the weights and the gradients, and in each sub-group the masters and theirs.
-            whole, rest = divmod(stepped, _SUB_GROUP)
-            return total + 2 * (
-                _pinned_size(4 * stepped) + whole * _pinned_size(4 * _SUB_GROUP) + _pinned_size(4 * rest)
-            )
-        total += shards("trainable")  # The gradients.
-    return total
-
-
-def unsharded_bytes(
-    unit: ShardUnitSize, sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions
-) -> int:
-    """A unit's bytes while it is in use, over and above its shard."""
-    if not setup.traits.shards_weights:
-        return 0
-    if sizes.is_full_finetune:
-        return unit.base_bytes - unit.trainable * (0 if setup.is_zero else 4 - sizes.compute_bytes)
-    base = unit.base_bytes - unit.table_bytes * shards_vocabulary(sizes, setup, choices)
-    scales = unit.scale_bytes * _shards_scales(sizes, setup)
-    return base + scales + 4 * unit.trainable * shards_trainable(sizes, setup, choices)
-
-
-def live_unsharded_bytes(
-    sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions, *, at_head: bool
-) -> int:
-    """The gathered bytes around the use of the head, or else of a block."""
-
-    def gathered(unit: ShardUnitSize) -> int:
-        return unsharded_bytes(unit, sizes, setup, choices)
-
-    block, root = max(map(gathered, sizes.blocks)), gathered(sizes.rest)
-    # gloo receives into a buffer of its own. FSDP2 and ZeRO-3 copy each unit out of the one they gathered into.
-    copies = setup.world_size > 1 and (setup.on_cpu or not setup.traits.wraps_whole_model)
-    if setup.traits.wraps_whole_model:
-        root += sum(map(gathered, sizes.embeddings))
-        return root + (2 + copies) * block
-    if not at_head:
-        current = root + (1 + choices.prefetched_blocks) * block
-        # FSDP2's own streams, which offloading needs, keep that buffer until the next block starts.
-        in_transit = block * (copies and (setup.on_cpu or setup.is_zero or setup.offload))
-        if setup.on_cpu and setup.is_fsdp2:
-            in_transit *= choices.prefetched_blocks
-    else:
-        current, in_transit = gathered(sizes.head_unit) + block, gathered(sizes.head_unit) * copies
-    if not choices.keep_gathered:
-        return current + in_transit
-    # ZeRO-3 keeps only what the update will use again, and a frozen embedding has no backward pass.
-    released = [unit for unit in sizes.embeddings[:1] if setup.is_zero and not unit.trainable]
-    return sum(map(gathered, sizes.units)) - sum(map(gathered, released)) + in_transit
 
 
 def _grad_reduce_bytes(elements: int, sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptions) -> int:
@@ -481,14 +272,7 @@ def _optimizer_step_bytes(sizes: ModelSizes, setup: ParallelSetup, choices: Memo
     if setup.is_zero:
         return 0 if setup.offload and not setup.on_cpu else 4 * trainable // setup.world_size
     is_averaged = setup.world_size > 1 and not shards_trainable(sizes, setup, choices)
-    return 4 * min(trainable, max(_BUCKET, sizes.largest_trainable)) * is_averaged
-
-
-def _model_loading_bytes(sizes: ModelSizes, setup: ParallelSetup) -> int:
-    """Count the host memory of loading. Every rank starts the whole adapter there, and FSDP1 the whole model."""
-    bases = [unit.base_bytes for unit in sizes.units]
-    adapters = 0 if sizes.is_full_finetune else 4 * sizes.trainable
-    return adapters + (sum(bases) if setup.traits.wraps_whole_model else max(bases))
+    return 4 * min(trainable, max(BUCKET, sizes.largest_trainable)) * is_averaged
 
 
 def _checkpoint_saving_bytes(sizes: ModelSizes, setup: ParallelSetup) -> int:

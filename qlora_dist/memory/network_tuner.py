@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qlora_dist.distributed.speeds import MeasuredSpeeds
-from qlora_dist.memory.estimate import ParallelSetup
+from qlora_dist.memory.options import ParallelSetup
 from qlora_dist.memory.planner import MemoryPlan, MemoryPlanner
 from qlora_dist.memory.sizes import UpdateTokens, count_flops
 from qlora_dist.memory.traffic import count_exchanges, count_gathers, count_replica_reductions

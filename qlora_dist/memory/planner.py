@@ -11,7 +11,7 @@ The cheapest in time come first. None changes what a run computes.
 7. Run the MLP and the norms in tiles.
 8. Offload the weights. This is only ever advised.
 
-`_candidate_options` lists 1 to 4, which are tried anew within each of `MemoryPlanner._candidate_setups`, 5 to 7.
+`candidate_options` lists 1 to 4, which are tried anew within each of `MemoryPlanner._candidate_setups`, 5 to 7.
 A run and `plan` walk the whole list. The retry after running out of memory walks on within its setup.
 In GRPO a plan fits only if its sampling does too, and it caches no weights that would make sampling slower.
 """
@@ -36,7 +36,9 @@ from qlora_dist.data.batch import (
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.errors import InputError
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.memory.estimate import MemoryEstimate, MemoryOptions, ParallelSetup, estimate_memory
+from qlora_dist.memory.candidates import RankWorkload, candidate_options
+from qlora_dist.memory.estimate import MemoryEstimate, estimate_memory
+from qlora_dist.memory.options import MemoryOptions, ParallelSetup
 from qlora_dist.memory.sampling import SamplingPlan, SamplingPlanner, SamplingWorkload, share_of_rollouts
 from qlora_dist.memory.sizes import ModelSizes
 from qlora_dist.memory.teacher import TeacherSizes
@@ -46,8 +48,6 @@ from qlora_dist.models.quant_formats import DequantCacheLevel
 USABLE_MEMORY_FRACTION = 0.92
 _SAMPLED_EXAMPLES = 32
 _MAX_PAIRS_CHECKED = 5000
-# Up to here, dequantising takes a twentieth of a GPU's time or more. Beyond, it isn't worth five times the memory.
-_DEQUANTIZED_CACHE_MAX_TOKENS = 4096
 # Each tile dequantises the MLP again, so the larger is tried first.
 _TILE_TOKENS = (4096, 512)
 _MAX_GPUS_PER_NODE = 8
@@ -155,37 +155,6 @@ def _max_pair_tokens(pairs: TokenizedDataset) -> int:
             largest, count_prefix_tree_tokens([pairs[2 * pair + side].input_ids for side in (0, 1)])
         )
     return largest
-
-
-@dataclass(frozen=True)
-class RankWorkload:
-    """What one rank's micro-batch must hold, and may hold."""
-
-    longest: int
-    """Tokens in the longest example. No micro-batch can be made smaller."""
-    max_tokens: int
-    """The most that the batch settings let a rank's micro-batch hold."""
-    prefix: int = 0
-    max_supervised_tokens: int | None = None
-    """Likewise. Only these tokens go through the LM head."""
-    has_common_prefix: bool = False
-    typical_tokens: float = math.inf
-    """What they let it hold of typical examples."""
-    group_tokens: int = 0
-    """What a micro-batch must hold for a prompt to be computed once for all its completions."""
-    completion_tokens: int = 0
-    """Of those, each completion's."""
-    sampling: SamplingWorkload | None = None
-
-    def whole_rollouts(self, tokens: int) -> int:
-        """Round up to whole groups or, below one, whole completions. The longest can use no room between those."""
-        if not self.group_tokens or tokens <= self.longest:
-            return tokens
-        spare = -tokens % self.group_tokens
-        return min(
-            self.max_tokens,
-            tokens + (spare % self.completion_tokens if tokens < self.group_tokens else spare),
-        )
 
 
 @dataclass(frozen=True)
@@ -431,7 +400,7 @@ def fit_to_memory(
         own = sampling_beside(choices.keep_gathered, choices.kept, choices.shard_adapters)
         return own.fits and own.cost <= sampling_beside(False, "nothing", choices.shard_adapters).cost
 
-    for candidate in _candidate_options(sizes, setup, work, checkpointing, min_tokens):
+    for candidate in candidate_options(sizes, setup, work, checkpointing, min_tokens):
         choices = dataclasses.replace(
             candidate,
             example_tokens=work.longest * setup.sequence_parallel,
@@ -441,73 +410,3 @@ def fit_to_memory(
         if (not work.sampling or samples_well(choices)) and MemoryPlan.of(sizes, setup, choices, memory).fits:
             break
     return MemoryPlan.of(sizes, setup, choices, memory, work.sampling)
-
-
-def _candidate_options(
-    sizes: ModelSizes,
-    setup: ParallelSetup,
-    work: RankWorkload,
-    checkpointing: bool | str,
-    min_tokens: int | None,
-) -> Iterator[MemoryOptions]:
-    """Yield the options to try within one setup, the fastest first."""
-    # Past `ample` tokens a micro-batch is no faster; below `enough`, dequantising outweighs checkpointing.
-    ample, enough = (1024, 256) if setup.on_cpu else (16384, 2048)
-    # A shared prefix is computed once for each micro-batch. If it is most of one, checkpointing costs less.
-    ample = min_tokens or max(ample, 4 * work.prefix, work.group_tokens)
-    enough = min_tokens or max(enough, 2 * work.prefix)
-    ample, enough = (max(work.longest, min(tokens, work.max_tokens)) for tokens in (ample, enough))
-    enough = work.whole_rollouts(enough)
-    halvings = [*dict.fromkeys(max(enough, work.whole_rollouts(ample >> shift)) for shift in range(4))]
-    large_chunk = max(64, (2**25 if setup.on_cpu else 2**27) // sizes.vocabulary)
-    small_chunk = max(32, large_chunk // 4)
-    blocks = len(sizes.blocks)
-
-    if checkpointing is not True:
-        for tokens in halvings:
-            for keep_gathered, kept in _weight_cache_levels(sizes, setup, min(tokens, work.typical_tokens)):
-                yield MemoryOptions(tokens, large_chunk, keep_gathered=keep_gathered, kept=kept)
-    if checkpointing == "auto":
-        yield from (MemoryOptions(enough, large_chunk, count) for count in range(1, blocks))
-    checkpointed = blocks if checkpointing else 0
-    for tokens in dict.fromkeys(
-        [*(halvings[1:] if checkpointing is True and not setup.on_cpu else []), enough, work.longest]
-    ):
-        yield MemoryOptions(tokens, small_chunk, checkpointed, lean=True)
-    if setup.may_shard_adapters:
-        yield MemoryOptions(work.longest, small_chunk, checkpointed, shard_adapters=True, lean=True)
-
-
-def _weight_cache_levels(
-    sizes: ModelSizes, setup: ParallelSetup, tokens: float
-) -> Iterator[tuple[bool, DequantCacheLevel]]:
-    """Yield whether gathered blocks stay and what stays dequantised, the fastest first."""
-    may_keep = not setup.offload and not setup.traits.wraps_whole_model
-    is_sharded = setup.shard_degree > 1
-    # A CPU would gain little, and its memory is that of every other program too.
-    dense_pays = sizes.kept_bytes["weights"] and not setup.on_cpu and tokens <= _DEQUANTIZED_CACHE_MAX_TOKENS
-    # In int8 it gains much, since rotating a weight is slow there.
-    dense_pays = dense_pays or (setup.on_cpu and sizes.int8_bytes_per_token > 0)
-    for keep_gathered in (True, False) if may_keep and is_sharded else (False,):
-        if may_keep and sizes.kernels:
-            if dense_pays and (keep_gathered or not is_sharded):
-                yield keep_gathered, "weights"
-            yield keep_gathered, "scales"
-        yield keep_gathered, "nothing"
-
-
-def describe_memory_plan(setup: ParallelSetup, choices: MemoryOptions) -> str:
-    """Put a plan in one line, for the log and for `plan`."""
-    sp_size = setup.sequence_parallel
-    return (
-        f"{setup.strategy}{' offloaded' if setup.offload else ''},"
-        f" micro-batches of up to {choices.micro_batch_tokens * sp_size:,} tokens"
-        f"{f' split among {sp_size} ranks (--sequence_parallel)' if sp_size > 1 else ''},"
-        f" {choices.checkpointed_blocks} blocks checkpointed"
-        f"{' with their inputs on the host (--offload_activations)' if setup.offloads_activations else ''}"
-        f"{f', the MLP and the norms in tiles of {setup.tile_tokens:,} tokens' if setup.tile_tokens else ''}"
-        f"{', gathered blocks kept beside the shards' if choices.keep_gathered else ''}"
-        f"{', the base kept ready to multiply' if choices.kept == 'weights' else ''}"
-        f"{f', {choices.prefetched_blocks} blocks fetched ahead' if choices.prefetched_blocks > 1 else ''}"
-        f"{', adapters sharded' if choices.shard_adapters else ''}"
-    )

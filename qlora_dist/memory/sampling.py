@@ -6,16 +6,10 @@ from dataclasses import dataclass
 
 from qlora_dist.kernels.head import SLICE_ELEMENTS
 from qlora_dist.kernels.kv_cache import PAGE_TOKENS, pages_for, rows_gathered_together
-from qlora_dist.memory.estimate import (
-    BytesByPart,
-    MemoryEstimate,
-    MemoryOptions,
-    ParallelSetup,
-    bytes_between_updates,
-    live_unsharded_bytes,
-    shards_vocabulary,
-)
+from qlora_dist.memory.estimate import MemoryEstimate, bytes_between_updates
+from qlora_dist.memory.options import MemoryOptions, ParallelSetup
 from qlora_dist.memory.sizes import ModelSizes
+from qlora_dist.memory.weights import BytesByPart, live_unsharded_bytes, shards_vocabulary
 from qlora_dist.models.replica import ReplicaForm
 from qlora_dist.models.skeleton import find_batching_obstacle
 

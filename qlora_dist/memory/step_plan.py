@@ -13,26 +13,26 @@ from qlora_dist.distributed.speeds import MeasuredSpeeds
 from qlora_dist.distributed.strategy import ParallelLayout
 from qlora_dist.errors import ExplainedError
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.memory.estimate import (
+from qlora_dist.memory.candidates import RankWorkload
+from qlora_dist.memory.estimate import bytes_between_updates
+from qlora_dist.memory.network_tuner import NetworkTuner
+from qlora_dist.memory.options import (
     GradientCheckpointing,
     MemoryOptions,
     ParallelSetup,
-    bytes_between_updates,
-    shards_vocabulary,
+    describe_memory_plan,
 )
-from qlora_dist.memory.network_tuner import NetworkTuner
 from qlora_dist.memory.planner import (
     USABLE_MEMORY_FRACTION,
     DataLengths,
     Hardware,
     MemoryPlan,
     MemoryPlanner,
-    RankWorkload,
-    describe_memory_plan,
     fit_to_memory,
 )
 from qlora_dist.memory.sampling import MAX_CPU_BATCH, MAX_GPU_BATCH, SamplingPlanner
 from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
+from qlora_dist.memory.weights import shards_vocabulary
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.replica import ReplicaForm, can_replicate
 from qlora_dist.models.skeleton import find_batching_obstacle

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from qlora_dist.distributed.sequence_parallel import count_kv_head_repeats
 from qlora_dist.distributed.speeds import Link
-from qlora_dist.memory.estimate import shards_trainable, shards_vocabulary, unsharded_bytes
 from qlora_dist.memory.planner import MemoryPlan
 from qlora_dist.memory.sizes import ModelSizes
+from qlora_dist.memory.weights import shards_trainable, shards_vocabulary, unsharded_bytes
 
 
 class Transfer(NamedTuple):

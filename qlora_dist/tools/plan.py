@@ -35,13 +35,8 @@ from qlora_dist.memory.advice import (
     effect_of_max_length,
     training_command,
 )
-from qlora_dist.memory.planner import (
-    USABLE_MEMORY_FRACTION,
-    DataLengths,
-    Hardware,
-    MemoryPlan,
-    describe_memory_plan,
-)
+from qlora_dist.memory.options import describe_memory_plan
+from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, Hardware, MemoryPlan
 from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
 from qlora_dist.models.quantize import stored_bnb_quant_type
 from qlora_dist.models.source import ModelSource, open_model

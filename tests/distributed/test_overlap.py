@@ -35,7 +35,7 @@ def record_events(folder, checkpointed, ahead):
     from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
     from qlora_dist.kernels import head
-    from qlora_dist.memory import network_tuner, planner
+    from qlora_dist.memory import candidates, network_tuner
     from qlora_dist.training.trainer import Trainer
 
     events, pending = [], {}
@@ -83,7 +83,7 @@ def record_events(folder, checkpointed, ahead):
     head._vocabulary_tiles, Trainer.train_step = noting_tiles, noting_step
     network_tuner._PREFETCH_THRESHOLD = 0 if ahead == 2 else math.inf
     if not checkpointed:
-        planner._weight_cache_levels = lambda *_: [(False, "nothing")]  # Or the blocks would stay gathered.
+        candidates._weight_cache_levels = lambda *_: [(False, "nothing")]  # Or the blocks stay gathered.
 
 
 def events_of(folder, ranks, *, checkpointed, ahead=1, **flags):

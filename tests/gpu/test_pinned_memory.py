@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from qlora_dist.memory import estimate
+from qlora_dist.memory import weights
 from qlora_dist.training import job
 from tests.families import save_family
 from tests.gpu.checks import needs_deepspeed
@@ -35,8 +35,8 @@ def note_pinned_bytes(note):
         latest[:] = [count(*args)]
         return latest[0]
 
-    latest, count = [], estimate.pinned_bytes
-    torch.Tensor.pin_memory, job.build_trainer, estimate.pinned_bytes = (
+    latest, count = [], weights.pinned_bytes
+    torch.Tensor.pin_memory, job.build_trainer, weights.pinned_bytes = (
         noting_pin,
         noting_build,
         noting_estimate,

@@ -17,13 +17,14 @@ from qlora_dist.distributed.strategy import ParallelLayout
 from qlora_dist.engine.forward import MicroBatch
 from qlora_dist.errors import ExplainedError
 from qlora_dist.kernels.registry import LIGER_KERNELS, Kernel
-from qlora_dist.memory.estimate import MemoryOptions, ParallelSetup, estimate_memory
+from qlora_dist.memory.candidates import RankWorkload
+from qlora_dist.memory.estimate import estimate_memory
+from qlora_dist.memory.options import MemoryOptions, ParallelSetup
 from qlora_dist.memory.planner import (
     USABLE_MEMORY_FRACTION,
     DataLengths,
     Hardware,
     MemoryPlanner,
-    RankWorkload,
     fit_to_memory,
 )
 from qlora_dist.memory.sizes import measure_model_sizes
