@@ -12,7 +12,7 @@ from tests.gpu import emulator
 
 emulator.install()
 
-from benchmarks.plan_trace.trace import GIB, Case, Trace, trace  # noqa: E402
+from benchmarks.plan_trace.trace import GIB, OWN_ADAPTER, Case, Phase, Trace, trace  # noqa: E402
 
 PREFIX = {"examples": 64, "shared": 2000, "own": 100}
 FSDP1 = {"strategy": "fsdp1"}
@@ -55,6 +55,23 @@ GRPO_CASES = [
     Case("llama3-8b", gib=24, examples=8, **ROLLOUTS | {"own": 2048}, flags={"beta": 0.04, "top_p": 0.95}),
     Case("llama3-8b", examples=4, **ROLLOUTS),
 ]
+ANSWERS = {"examples": 16, "shared": 512, "own": 512}
+DISTILL_CASES = [
+    Case("llama3-8b", 2, gib=48, teacher="llama3-70b", **ANSWERS, flags={"lmbda": 1}),
+    Case("llama3-8b", 2, gib=48, teacher="llama3-70b", **ANSWERS, flags={"lmbda": 0}),
+    Case("llama3-8b", gib=24, teacher=OWN_ADAPTER, **ANSWERS, flags={"lmbda": 1}),
+]
+DISTILL_COLUMNS = (
+    "student",
+    "teacher",
+    "gpus",
+    "`--lmbda`",
+    "micro-batch",
+    "checkpointed",
+    "sampling: plan, trace, GiB",
+    "training: plan, trace, GiB",
+    "error of the peak",
+)
 GRPO_COLUMNS = (
     "model",
     "gpus",
@@ -101,12 +118,23 @@ def grpo_figure_cells(result: Trace) -> list[str]:
     return [
         str(sampling.replica),
         f"{sampling.rows} of {sampling.work.sequences}",
-        *(
-            f"{it.planned_bytes / GIB:.1f}, {it.peak_bytes / GIB:.1f} ({it.error:+.1%})"
-            for it in result.phases
-        ),
+        *map(phase_cell, result.phases),
         f"{result.error:+.1%}",
     ]
+
+
+def phase_cell(phase: Phase) -> str:
+    return f"{phase.planned_bytes / GIB:.1f}, {phase.peak_bytes / GIB:.1f} ({phase.error:+.1%})"
+
+
+def distill_name_cells(case: Case) -> list[str]:
+    model, gpus, *_ = name_cells(case)
+    return [f"{model}, distill", str(case.teacher), gpus, str(case.flags["lmbda"])]
+
+
+def distill_figure_cells(result: Trace) -> list[str]:
+    phases = list(map(phase_cell, result.phases)) or ["none", phase_cell(result.whole)]
+    return [*figure_cells(result)[:2], *phases, f"{result.error:+.1%}"]
 
 
 def figure_cells(result: Trace) -> list[str]:
@@ -132,6 +160,7 @@ def main() -> int:
     for columns, cases, naming, figures in (
         (COLUMNS, CASES, name_cells, figure_cells),
         (GRPO_COLUMNS, GRPO_CASES, grpo_name_cells, grpo_figure_cells),
+        (DISTILL_COLUMNS, DISTILL_CASES, distill_name_cells, distill_figure_cells),
     ):
         named = [(" | ".join(naming(case)), case) for case in cases]
         named = [it for it in named if any(word in it[0] for word in arguments.words or [""])]

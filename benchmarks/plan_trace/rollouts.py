@@ -1,4 +1,4 @@
-"""What a trace of GRPO stands in for: the tokens that are picked, the rewards, and the other ranks' completions."""
+"""What a trace of sampling stands in for: the tokens that are picked, the rewards, and the other ranks' completions."""
 
 import dataclasses
 from collections.abc import Collection, Sequence

@@ -16,7 +16,10 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from safetensors.torch import save_file
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoConfig
 
 from benchmarks.plan_trace import cuda_kernels, fake_graphs, rollouts
 from benchmarks.plan_trace.fake_tensors import FakeGPU
@@ -30,6 +33,7 @@ from qlora_dist.memory.estimate import MemoryEstimate
 from qlora_dist.memory.options import ParallelSetup
 from qlora_dist.memory.planner import MemoryPlan
 from qlora_dist.models.quant_formats import BLOCK_SIZE, double_quantize_scales
+from qlora_dist.models.skeleton import build_empty_model
 from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.launch import StopListener
 from qlora_dist.training.job import build_trainer
@@ -41,6 +45,7 @@ from tests.gpu import emulator
 
 T = TypeVar("T")
 GIB = 2**30
+OWN_ADAPTER = "an adapter on its base"
 _HOST_FOR_A_GPU = 192 * GIB
 _TOLERANCE = 0.1
 _LEFT_BY_SAMPLING = 2**20
@@ -66,11 +71,20 @@ class Case:
     flags: dict[str, object] = field(default_factory=dict)
     generations: int = 0
     """If given, the run is GRPO's: `examples` prompts of `shared` tokens, each with so many completions of `own`."""
+    teacher: str | None = None
+    """If given, the run is distill's: `examples` prompts of `shared` tokens, each with an answer of `own`.
+
+    It is a shape, or `OWN_ADAPTER`.
+    """
+
+    @property
+    def samples(self) -> bool:
+        return bool(self.generations or (self.teacher and self.flags.get("lmbda") != 0))
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Sampling or training in a GRPO update: its estimate, and its peak in the trace."""
+    """Sampling or training in an update: its estimate, and its peak in the trace."""
 
     name: str
     estimate: MemoryEstimate
@@ -104,7 +118,7 @@ class Trace:
     peak_bytes: int
     at_peak: dict[str, int]
     phases: tuple[Phase, ...] = ()
-    """In GRPO: sampling and training, in the second update."""
+    """If the run samples: sampling and training, in the second update."""
     left_by_sampling: int = 0
     """The bytes that sampling had added and not freed when training began."""
 
@@ -146,15 +160,15 @@ class _FirstRank(Ranks):
 def trace(case: Case) -> Trace:
     """Load the model and take two updates, the second with the optimizer's state in place."""
     with fake_trainer(case) as (trainer, gpu):
-        if case.generations:
-            return _trace_grpo(trainer, gpu)
+        if case.samples:
+            return _trace_phases(trainer, gpu)
         trainer.train_step()
         trainer.train_step()
     step = trainer.run.engine.step
     return Trace(step.setup, step.memory_plan, step.memory, gpu.peak_bytes, gpu.at_peak)
 
 
-def _trace_grpo(trainer: Trainer, gpu: FakeGPU) -> Trace:
+def _trace_phases(trainer: Trainer, gpu: FakeGPU) -> Trace:
     """Python's collector is off, since a run can't count on it to free the replica in time."""
     step, open_round = trainer.run.engine.step, trainer.engine.sampling
     plan = step.memory_plan
@@ -203,7 +217,7 @@ def fake_trainer(case: Case, gpu: FakeGPU | None = None) -> Iterator[tuple[Train
         with gpu or FakeGPU() as gpu:
             decoding = run.engine.decoding
             trainer = build_trainer(run, session)
-            if case.generations:
+            if case.samples:
                 run.engine.decoding = decoding  # As if it had passed the start-up check.
                 fake_graphs.install(gpu)
                 rollouts.stand_in(_TOKENS)
@@ -232,7 +246,8 @@ def _stand_in(case: Case) -> None:
     mock.patch("qlora_dist.engine.checks.kernels.compare_kernel_to_reference", return_value=[]).start()
     mock.patch("qlora_dist.engine.base_matmul.find_int8_kernel_fault", return_value=None).start()
     mock.patch("qlora_dist.training.factory.confirm_int8", return_value=True).start()
-    mock.patch("qlora_dist.engine.load.WeightChecksums", return_value=None).start()
+    mock.patch("qlora_dist.engine.load.WeightChecksums").start().return_value.__bool__.return_value = False
+    mock.patch("qlora_dist.engine.core.EngineCore.verify_weights").start()
     mock.patch("qlora_dist.engine.load.LoadedModelCheck").start().return_value.run.return_value = None
     mock.patch("qlora_dist.engine.plan.measure_speeds", return_value=case.speeds).start()
     mock.patch("qlora_dist.engine.checks.kernels._check_vocabulary_sharding", return_value={}).start()
@@ -263,6 +278,9 @@ def _write_inputs(case: Case, folder: Path) -> Settings:
             row = {"input_ids": shared + own, "labels": shared_labels + own}
             if case.generations:
                 row = {"input_ids": generator.integers(*_TOKENS, case.shared).tolist()}
+            if case.teacher:
+                prompt = generator.integers(*_TOKENS, case.shared).tolist()
+                row = {"input_ids": prompt + own, "labels": shared_labels + own}
             print(json.dumps(row), file=file)
     flags = {
         "base_model": str(write_random_model(folder / "model", case.shape, case.blocks, hollow=True)),
@@ -282,4 +300,25 @@ def _write_inputs(case: Case, folder: Path) -> Settings:
             "num_generations": case.generations,
             "max_completion_length": case.own,
         }
+    if case.teacher:
+        flags |= {
+            "objective": "distill",
+            "teacher_model": str(_write_teacher(case, folder)),
+            "teacher_quantization": "nf4",
+            "max_completion_length": case.own,
+        }
     return Settings.from_flat(flags | case.flags)
+
+
+def _write_teacher(case: Case, folder: Path) -> Path:
+    assert case.teacher
+    if case.teacher != OWN_ADAPTER:
+        return write_random_model(folder / "teacher", case.teacher, case.blocks, hollow=True)
+    bare = build_empty_model(AutoConfig.from_pretrained(folder / "model"), torch.bfloat16)
+    config = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    tensors = get_peft_model_state_dict(get_peft_model(bare, config))
+    config.base_model_name_or_path = str(folder / "model")
+    config.save_pretrained(str(folder / "teacher"))
+    zeros = {name: torch.zeros(it.shape) for name, it in tensors.items()}
+    save_file(zeros, folder / "teacher" / "adapter_model.safetensors")
+    return folder / "teacher"

@@ -254,8 +254,10 @@ def _log_memory_plan(step: StepPlan, settings: Settings, meta_model: MetaModel, 
         f" about {format_bytes(plan.peak.total)} of {format_bytes(step.memory)} for each rank."
     )
     if not plan.fits:
+        objective = settings.objective.objective
+        command = "qlora-dist plan" + f" --objective {objective}" * (objective != "sft")
         logger.warning(
-            f"This run probably won't fit in memory. `qlora-dist plan{' --objective grpo' * bool(sampling)}` with the"
+            f"This run probably won't fit in memory. `{command}` with the"
             f" same flags says what would: more ranks, --strategy fsdp, --offload true, or a lower {shorter}."
         )
 

@@ -21,7 +21,7 @@ from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.generation.sampling import Request
 from qlora_dist.kernels.divergence import TeacherLogits
-from qlora_dist.kernels.head import LMHeadOptions, LMHeadWeights, with_whole_weight
+from qlora_dist.kernels.head import LMHeadOptions, LMHeadWeights, VocabShards, with_whole_weight
 from qlora_dist.losses.base import ExampleGroup
 from qlora_dist.memory.sizes import measure_model_sizes
 from qlora_dist.memory.step_plan import plan_teacher_step
@@ -59,7 +59,7 @@ class TeacherPlan:
         """It computes in the student's dtype. `loadable` is as for `ModelPlanner.build`."""
         own = student.source.settings
         planner = ModelPlanner.for_inference(teacher, student.ranks, quantization, own.dtype, own.fast_path)
-        if _has_same_base(planner.source, student.source):
+        if has_same_base(planner.source, student.source):
             meta_model = planner.build(loadable=loadable, kernels=student_model.kernels)
             shared = as_frozen_loras(meta_model)
             if not (obstacle := _obstacle_to_sharing(meta_model, shared, student_model)):
@@ -72,7 +72,7 @@ class TeacherPlan:
     def sizes(self, longest: int, extra_tokens: int = 0, *, on_cpu: bool) -> TeacherSizes:
         """For the memory plan. Its examples may have `extra_tokens` more than the student's `longest`."""
         return TeacherSizes(
-            measure_model_sizes(self.meta_model, on_cpu=on_cpu),
+            measure_model_sizes(self.meta_model, on_cpu=on_cpu, is_frozen=True),
             self.shared is not None,
             extra_tokens,
             takes_batches=not find_batching_obstacle(self.meta_model.bare.config, longest + extra_tokens),
@@ -101,7 +101,7 @@ class TeacherPlan:
         assert self._reader
         logger.info("Loading the teacher.")
         theirs = student.plan
-        step = plan_teacher_step(theirs.step, self.meta_model)
+        step = plan_teacher_step(theirs.step)
         settings = theirs.settings.replace(base_matmul="exact")
         plan = EnginePlan(settings, self.planner, self.meta_model, self._reader, theirs.lengths, step)
         if decodes:
@@ -111,7 +111,9 @@ class TeacherPlan:
         return Teacher(engine, None, stops)
 
 
-def _has_same_base(one: ModelSource, other: ModelSource) -> bool:
+def has_same_base(one: ModelSource, other: ModelSource) -> bool:
+    """Whether both read the same weight files."""
+
     def identity(source: ModelSource) -> tuple[object, ...]:
         settings = source.settings
         path = Path(settings.base_model).expanduser()
@@ -159,7 +161,7 @@ class Teacher:
             states = self._engine.forward(groups, temperature=temperature, head_function=self._head)
         if self._adapter is None:
             self._engine.strategy.release()
-        return TeacherLogits(states, self._head.recorded)
+        return TeacherLogits(states, self._head.recorded, gathered_from=self._head.shards)
 
     @property
     def engine_plan(self) -> EnginePlan:
@@ -190,12 +192,14 @@ class _HeadRecorder:
     def __init__(self, *, is_gathered: bool) -> None:
         self._is_gathered = is_gathered
         self.recorded: tuple[LMHeadWeights, LMHeadOptions] | None = None
+        self.shards: VocabShards | None = None
 
     def for_tokens(self, places: Tensor) -> "_HeadRecorder":
         return self
 
     def from_hidden(self, hidden: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> Tensor:
         self.recorded = (self.recorded[0] if self.recorded else self._kept(head), options)
+        self.shards = head.shards
         return hidden.to(options.dtype)
 
     def from_logits(self, logits: Tensor) -> Tensor:

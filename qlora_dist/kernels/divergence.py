@@ -13,6 +13,7 @@ from torch import Tensor
 from qlora_dist.kernels.head import (
     LMHeadOptions,
     LMHeadWeights,
+    VocabShards,
     chunked_head_losses,
     exp_in_place,
     head_logits,
@@ -79,6 +80,8 @@ class TeacherLogits:
     head: tuple[LMHeadWeights, LMHeadOptions] | None
     swapped_tokens: tuple[int, int] | None = None
     """Two ids that change places: those with which the student's and the teacher's templates end an answer."""
+    gathered_from: VocabShards | None = None
+    """The shards of which the weight of `head` is the whole."""
 
     def __getitem__(self, tokens: slice) -> Tensor:
         states = self.states[tokens]
@@ -104,6 +107,9 @@ class SoftTargets:
 
     def from_hidden(self, hidden: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> Tensor:
         options = dataclasses.replace(options, softmax=None, loss=self.divergence.in_place)
+        if head.shards is not None and head.shards is self.teacher.gathered_from and self.teacher.head:
+            # They share a base, so the teacher has gathered it already.
+            head = head._replace(weight=self.teacher.head[0].weight, shards=None)
         return -chunked_head_losses(hidden, self.teacher, with_whole_weight(head), options)
 
     def from_logits(self, logits: Tensor) -> Tensor:

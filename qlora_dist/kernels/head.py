@@ -131,9 +131,12 @@ def with_whole_weight(head: LMHeadWeights) -> LMHeadWeights:
     """Gather a head that is sharded by rows. All its ranks must call this."""
     if head.shards is None:
         return head
-    whole = head.weight.new_empty(head.weight.shape)
+    whole = None
     for ids, rows in head.shards.slices():
+        # In the dtype of the rows, since the weight is only a stand-in.
+        whole = rows.new_empty(head.weight.shape) if whole is None else whole
         whole[ids] = rows
+    assert whole is not None
     return head._replace(weight=whole, shards=None)
 
 

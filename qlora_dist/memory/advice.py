@@ -188,9 +188,13 @@ class HardwareAdvisor:
             # A pair's prompt stands once as far as the data shows.
             is_longer = length > self.lengths.longest
             pair = (2 * length if is_longer else min(2 * length, self.lengths.pair[0]), 2 * length)
-        settings, lengths = self._min_memory_settings, DataLengths(length, length, pair=pair)
-        if settings.objective.samples:
-            lengths = DataLengths.of_rollouts(settings.grpo, length)
+        settings = self._min_memory_settings
+        lengths = dataclasses.replace(
+            DataLengths.of_max_length(settings, length),
+            pair=pair,
+            reward_model_bytes=self.lengths.reward_model_bytes,
+            teacher=self.lengths.teacher,
+        )
         hardware = dataclasses.replace(self.hardware, **hardware_changes)
         return MemoryPlanner(self.measure(settings), settings, lengths, hardware).fastest_plan()
 
@@ -215,19 +219,32 @@ def _with_strategy(settings: Settings, strategy: str, *, offload: bool = False) 
     )
 
 
+def weight_file_bytes(sizes: ModelSizes, *, is_prequantized: bool) -> int:
+    return (
+        sum(unit.base_bytes + unit.scale_bytes for unit in sizes.units)
+        if is_prequantized
+        else sizes.file_bytes
+    )
+
+
 def disk_bytes(
-    sizes: ModelSizes, settings: Settings, setup: ParallelSetup, *, is_prequantized: bool
+    sizes: ModelSizes,
+    settings: Settings,
+    setup: ParallelSetup,
+    *,
+    is_prequantized: bool,
+    teacher_bytes: int = 0,
 ) -> dict[str, int]:
     """Estimate what a run takes on disk, part by part."""
     trainable = sizes.trainable
-    packed = sum(unit.base_bytes + unit.scale_bytes for unit in sizes.units)
     # The oldest checkpoint goes only once the newest is whole. With no limit, this counts one.
     checkpoints = settings.run.save_total_limit + 1
     result = trainable * (sizes.compute_bytes if sizes.is_full_finetune else 4)
     is_held_out = settings.data.eval_dataset or settings.data.eval_fraction
     each = 4 + setup.state_bytes * (not settings.run.save_only_model) + 4 * setup.has_reference_adapter
     return {
-        "base_model": packed if is_prequantized else sizes.file_bytes,
+        "base_model": weight_file_bytes(sizes, is_prequantized=is_prequantized),
+        "teacher": teacher_bytes,
         "checkpoints": checkpoints * trainable * each,
         "result": result,
         # Beside best/, the next one as it is written, and those that the checkpoints still count on.

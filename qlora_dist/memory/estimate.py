@@ -8,6 +8,13 @@ from qlora_dist.kernels.head import LOGITS_AT_A_TIME, SLICE_ELEMENTS, SLICE_ROWS
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.options import MemoryOptions, ParallelSetup
 from qlora_dist.memory.sizes import ModelSizes
+from qlora_dist.memory.teacher_estimate import (
+    bytes_in_teacher_pass,
+    divergence_bytes,
+    resident_teacher_bytes,
+    teacher_loading_bytes,
+    teacher_output_bytes,
+)
 from qlora_dist.memory.weights import (
     BUCKET,
     BytesByPart,
@@ -40,6 +47,7 @@ _PARTS = (
     "head_chunk",
     "buffers",
     "reward_models",
+    "teacher",
     "runtime",
 )
 
@@ -65,6 +73,8 @@ def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOpti
     """Estimate a rank's peak memory during training."""
     held, offloaded = persistent_bytes(sizes, setup, choices)
     held["base_weights"] += sizes.tower.weight_bytes
+    held["teacher"], teacher_offloaded = resident_teacher_bytes(sizes, setup, choices)
+    teacher_loading = teacher_loading_bytes(sizes, setup, choices)
     loading, saving = model_loading_bytes(sizes, setup), _checkpoint_saving_bytes(sizes, setup)
     reference = 2 * 4 * sizes.trainable * setup.has_reference_adapter
     held["buffers"] += reference * setup.on_cpu
@@ -74,6 +84,10 @@ def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOpti
         "the end of the backward pass": _bytes_at_embedding_backward(sizes, setup, choices),
         "the optimizer's step": {"buffers": _optimizer_step_bytes(sizes, setup, choices)},
     }
+    if setup.teacher:
+        for name in ("the loss", "the backward pass"):
+            moments[name]["activations"] += teacher_output_bytes(setup, choices)
+        moments["the teacher's pass"] = bytes_in_teacher_pass(sizes, setup, choices)
     if sizes.tower.weight_bytes:
         # As if the whole micro-batch were images.
         images = choices.micro_batch_tokens * sizes.tower.bytes_per_token
@@ -88,28 +102,35 @@ def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOpti
         freed = 0 if setup.is_zero else held["gradients"]
         moments["saving"] = {"buffers": saving, "gradients": -freed}
         if setup.traits.wraps_whole_model:
-            moments["loading"] = {"buffers": loading, "gradients": -freed, "optimizer": -held["optimizer"]}
+            moments["loading"] = {"buffers": loading, "gradients": -freed} | {
+                name: -held[name] for name in ("optimizer", "teacher")
+            }
         if not choices.lean and _hidden_state_bytes(sizes, choices) < _REUSED_BELOW:
             activations = moments["the backward pass"]["activations"]
-            moments = {
-                name: added
-                | {"activations": activations + sizes.tower.working_bytes * (name == "the vision tower")}
-                for name, added in moments.items()
-            }
+            for name, added in moments.items():
+                own = added["activations"] if name == "the teacher's pass" else 0
+                tower = sizes.tower.working_bytes * (name == "the vision tower")
+                added["activations"] = max(own, activations + tower)
         unmade = {"gradients": -freed, "optimizer": 0 if setup.is_zero else -held["optimizer"]}
-        moments["the start-up check"] = {"buffers": sizes.reference_bytes} | unmade
+        moments["the start-up check"] = {
+            "buffers": sizes.reference_bytes,
+            "teacher": -held["teacher"],
+        } | unmade
+        if teacher_loading:
+            moments["loading the teacher"] = {"buffers": teacher_loading} | unmade
     elif setup.traits.wraps_whole_model:
         # The root unit's tensors come to the device whole, and are joined into one before that is sharded.
         root = sum(unit.base_bytes for unit in (*sizes.embeddings, sizes.rest))
         moments["loading"] = {"buffers": 2 * root} | {
-            name: -held[name] for name in ("gradients", "optimizer")
+            name: -held[name] for name in ("gradients", "optimizer", "teacher")
         }
     moment = max(moments, key=lambda name: sum(moments[name].values()))
     parts = {name: held.get(name, 0) + moments[moment].get(name, 0) for name in _PARTS}
     if setup.on_cpu:
         return MemoryEstimate(parts, moment, 0, 0)
     inputs = setup.offloads_activations * len(sizes.blocks) * pinned_size(_hidden_state_bytes(sizes, choices))
-    host = _HOST_RUNTIME + offloaded + reference + max(loading, sizes.reference_bytes, inputs)
+    host = _HOST_RUNTIME + offloaded + teacher_offloaded + reference
+    host += max(loading, teacher_loading, sizes.reference_bytes, inputs)
     return MemoryEstimate(parts, moment, host, saving)
 
 
@@ -117,6 +138,7 @@ def bytes_between_updates(sizes: ModelSizes, setup: ParallelSetup, choices: Memo
     """What a rank holds after an optimizer's step. Only ZeRO keeps the gradients' buffers."""
     held = dict.fromkeys(_PARTS, 0) | persistent_bytes(sizes, setup, choices)[0]
     held["base_weights"] += sizes.tower.weight_bytes
+    held["teacher"] = resident_teacher_bytes(sizes, setup, choices)[0]
     held["gradients"] *= setup.is_zero
     held["buffers"] += 4 * sizes.trainable * (setup.has_reference_adapter and setup.on_cpu)
     if choices.keep_gathered:
@@ -211,7 +233,7 @@ def _bytes_at_loss(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOptio
     return {
         "gathered_blocks": live_unsharded_bytes(sizes, setup, choices, at_head=True),
         "activations": sum(_saved_bytes_by_block(sizes, setup, choices)) + tokens * sizes.tokens[-1].at_head,
-        "head_chunk": logits,
+        "head_chunk": max(logits, divergence_bytes(sizes, setup, choices)),
         "buffers": 4 * sizes.head_trainable,
     }
 

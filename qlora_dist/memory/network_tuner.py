@@ -140,6 +140,7 @@ class NetworkTuner:
         )
         split = setup.sequence_parallel
         flops = count_flops(sizes, work, plan.choices.checkpointed_blocks) / split
+        flops += setup.teacher.count_flops(work) / split if setup.teacher else 0
         gathering = exchanging = 0.0
         if gathered_group_sizes(setup):
             within = count_gathers(sizes, plan, work.tokens / split, micro_batches)
@@ -213,7 +214,7 @@ def gathered_group_sizes(setup: ParallelSetup) -> set[int]:
 
 
 def _samples_as_fast(plan: MemoryPlan, usual: MemoryPlan) -> bool:
-    """Larger shards may leave too little room for GRPO's sampling, which takes far longer than its training."""
+    """Larger shards may leave too little room for sampling, which takes far longer than training."""
     return not (plan.sampling and usual.sampling) or plan.sampling.cost <= usual.sampling.cost
 
 

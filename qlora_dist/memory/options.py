@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from qlora_dist.config.model import STRATEGY_TRAITS, StrategyTraits
 from qlora_dist.config.training import OptimizerName, OptimizerSettings
+from qlora_dist.memory.teacher import TeacherSizes
 from qlora_dist.models.quant_formats import DequantCacheLevel
 
 _MIB = 2**20
@@ -34,6 +35,7 @@ class ParallelSetup:
     """GRPO's initial adapter waits on the host, and so does the policy while the reference has its place."""
     reward_model_bytes: int = 0
     """GRPO's reward models, which each rank holds whole on its device."""
+    teacher: TeacherSizes | None = None
 
     @property
     def runtime_bytes(self) -> int:
@@ -92,6 +94,8 @@ class MemoryOptions:
     max_supervised_tokens: int | None = None
     has_common_prefix: bool = False
     """Then each micro-batch of several examples is a prefix tree."""
+    prefix_tokens: int = 0
+    """A rank's part of what a typical example shares with others."""
 
     @property
     def supervised_tokens(self) -> int:

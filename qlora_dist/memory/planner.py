@@ -13,7 +13,7 @@ The cheapest in time come first. None changes what a run computes.
 
 `candidate_options` lists 1 to 4, which are tried anew within each of `MemoryPlanner._candidate_setups`, 5 to 7.
 A run and `plan` walk the whole list. The retry after running out of memory walks on within its setup.
-In GRPO a plan fits only if its sampling does too, and it caches no weights that would make sampling slower.
+If the run samples, a plan fits only if its sampling does too, and it caches no weights that would make sampling slower.
 """
 
 import dataclasses
@@ -103,6 +103,16 @@ class DataLengths:
         return dataclasses.replace(self, reward_model_bytes=sum(sizes))
 
     @classmethod
+    def of_max_length(cls, settings: Settings, max_length: int) -> "DataLengths":
+        """Those of unknown data whose examples all have `max_length` tokens, with any answers."""
+        if settings.objective.has_teacher:
+            prompt = max(1, max_length - settings.grpo.max_completion_length)
+            return cls(prompt, prompt).with_answers(settings, max_length)
+        if settings.objective.samples:
+            return cls.of_rollouts(settings.grpo, max_length)
+        return cls(max_length, max_length)
+
+    @classmethod
     def of_rollouts(cls, settings: GRPOSettings, max_length: int) -> "DataLengths":
         """Those of the longest completions, behind prompts that fill the rest of `max_length`."""
         prompt = max(1, max_length - settings.max_completion_length)
@@ -121,6 +131,29 @@ class DataLengths:
             supervised=tokens,
             mean=min(prompt + tokens, longest),
             completion=tokens,
+        )
+
+    def with_answers(
+        self, settings: Settings, max_length: int, stores: Sequence[TokenizedDataset] = ()
+    ) -> "DataLengths":
+        """From the lengths of prompts to distillation's. Without `stores`, the data's answers fill `max_length`."""
+        lengths = self
+        if settings.distill.lmbda > 0:
+            lengths = self.with_completions(settings.grpo, max_length)
+            lengths = dataclasses.replace(lengths, prefix=self.prefix)  # A prompt has one answer.
+        if settings.distill.lmbda == 1:
+            return lengths
+        if not stores:
+            return dataclasses.replace(
+                lengths, longest=max_length, row=max_length, supervised=None, mean=None
+            )
+        longest = max(lengths.longest, *(int((it.lengths + it.answer_lengths).max()) for it in stores))
+        return dataclasses.replace(
+            lengths,
+            longest=longest,
+            row=longest,
+            supervised=max(lengths.completion, *(int(it.answer_lengths.max()) for it in stores)),
+            mean=max(lengths.mean or 0, float((stores[0].lengths + stores[0].answer_lengths).mean())),
         )
 
     @classmethod
@@ -233,6 +266,7 @@ class MemoryPlanner:
                 objective.has_rewards and objective.beta and self.settings.adapter.init_adapter
             ),
             reward_model_bytes=self.lengths.reward_model_bytes,
+            teacher=self.lengths.teacher,
         )
 
     @property
@@ -406,6 +440,7 @@ def fit_to_memory(
             example_tokens=work.longest * setup.sequence_parallel,
             max_supervised_tokens=work.max_supervised_tokens,
             has_common_prefix=work.has_common_prefix,
+            prefix_tokens=work.prefix,
         )
         if (not work.sampling or samples_well(choices)) and MemoryPlan.of(sizes, setup, choices, memory).fits:
             break

@@ -1,4 +1,4 @@
-"""Plans the sampling of a GRPO update: how the model is held, how many sequences run at once, and the peak."""
+"""Plans an update's sampling: how the model is held, how many sequences run at once, and the peak."""
 
 import bisect
 import math

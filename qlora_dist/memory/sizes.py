@@ -179,6 +179,11 @@ class ModelSizes:
         return self.embeddings[-1] if self.embeddings else self.rest
 
     @property
+    def head_bytes(self) -> int:
+        """Of a frozen LM head, whole."""
+        return self.head_unit.table_bytes or self.vocabulary * self.width * self.compute_bytes
+
+    @property
     def streams_head(self) -> bool:
         """Whether a CPU would compute the LM head a slice of the vocabulary at a time."""
         return Kernel.STREAMED_HEAD in self.kernels and not (
@@ -191,8 +196,11 @@ class ModelSizes:
         return sum(unit.trainable for unit in self.units)
 
 
-def measure_model_sizes(meta_model: MetaModel, *, on_cpu: bool) -> ModelSizes:
-    """Count the model as it would run on a CPU, or else on an accelerator."""
+def measure_model_sizes(meta_model: MetaModel, *, on_cpu: bool, is_frozen: bool = False) -> ModelSizes:
+    """Count the model as it would run on a CPU, or else on an accelerator.
+
+    Unless it `is_frozen`, one with no adapter is laid out as for a full fine-tune.
+    """
     model, bare, storage = meta_model.model, meta_model.bare, meta_model.storage
     core, config = unwrap_peft(model), bare.config.get_text_config()
     names = {tensor: name for name, tensor in model.named_parameters()}
@@ -200,7 +208,8 @@ def measure_model_sizes(meta_model: MetaModel, *, on_cpu: bool) -> ModelSizes:
     is_int8 = meta_model.quantized_training == "int8_weights"
     trained_in_int8 = {f"{layer}.weight" for layer in meta_model.block_linear_names if is_int8}
 
-    ends = {end.weight for end in frozen_embedding_and_head(core)} if core is not model else set()
+    is_full_finetune = core is model and not is_frozen
+    ends = set() if is_full_finetune else {end.weight for end in frozen_embedding_and_head(core)}
 
     tensors: dict[TensorKind, Counter[int]] = defaultdict(Counter)
 
@@ -245,7 +254,7 @@ def measure_model_sizes(meta_model: MetaModel, *, on_cpu: bool) -> ModelSizes:
         embeddings=[size(embedding) for embedding in untied_embeddings(core)],
         rest=size(model),
         tensors=tensors,
-        is_full_finetune=core is model,
+        is_full_finetune=is_full_finetune,
         adapts_experts=any(
             is_adapter_tensor(name) and ".experts." in name for name, _ in model.named_parameters()
         ),
@@ -406,3 +415,9 @@ def count_flops(sizes: ModelSizes, work: UpdateTokens, checkpointed_blocks: int 
         + (3 + work.extra_forward_passes + recomputed) * attention
         + passes * head
     )
+
+
+def count_forward_flops(sizes: ModelSizes, work: UpdateTokens) -> float:
+    """Count the FLOPs of one forward pass over an update's text."""
+    one_more = dataclasses.replace(work, extra_forward_passes=work.extra_forward_passes + 1)
+    return count_flops(sizes, one_more) - count_flops(sizes, work)

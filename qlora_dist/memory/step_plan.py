@@ -14,11 +14,10 @@ from qlora_dist.distributed.strategy import ParallelLayout
 from qlora_dist.errors import ExplainedError
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.candidates import RankWorkload
-from qlora_dist.memory.estimate import bytes_between_updates
+from qlora_dist.memory.estimate import MemoryEstimate, bytes_between_updates
 from qlora_dist.memory.network_tuner import NetworkTuner
 from qlora_dist.memory.options import (
     GradientCheckpointing,
-    MemoryOptions,
     ParallelSetup,
     describe_memory_plan,
 )
@@ -32,6 +31,7 @@ from qlora_dist.memory.planner import (
 )
 from qlora_dist.memory.sampling import MAX_CPU_BATCH, MAX_GPU_BATCH, SamplingPlanner
 from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
+from qlora_dist.memory.teacher_estimate import bytes_in_teacher_pass, teacher_engine
 from qlora_dist.memory.weights import shards_vocabulary
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.replica import ReplicaForm, can_replicate
@@ -139,22 +139,14 @@ def plan_step(
     return StepPlan(plan, layout, limit, planner)
 
 
-def plan_teacher_step(student: StepPlan, meta_model: MetaModel) -> StepPlan:
-    """Plan the passes of a teacher, which is sharded as its student is, and caches no weights."""
-    theirs, setup = student.memory_plan, student.setup
-    if setup.traits.wraps_whole_model:
-        setup = dataclasses.replace(setup, strategy="fsdp")
-    setup = dataclasses.replace(setup, offloads_activations=False, tile_tokens=None)
-    sizes = measure_model_sizes(meta_model, on_cpu=setup.on_cpu)
-    choices = MemoryOptions(
-        theirs.choices.micro_batch_tokens,
-        theirs.choices.loss_chunk_tokens,
-        len(sizes.blocks),
-        example_tokens=theirs.choices.example_tokens,
-    )
-    memory = student.memory - sum(
-        bytes_between_updates(student.sizes, student.setup, theirs.choices).values()
-    )
+def plan_teacher_step(student: StepPlan) -> StepPlan:
+    """Plan the passes of a teacher with weights of its own, beside what its student holds between two updates."""
+    both = student.sizes, student.setup, student.memory_plan.choices
+    sizes, setup, choices = teacher_engine(*both)
+    # Its pass counts any blocks that the student keeps gathered.
+    held, added = bytes_between_updates(*both) | {"gathered_blocks": 0}, bytes_in_teacher_pass(*both)
+    parts = {name: size + added.get(name, 0) for name, size in held.items()}
+    estimate = MemoryEstimate(parts, "the teacher's pass", 0, 0)
     layout = ParallelLayout(
         name=setup.strategy,
         shard_degree=setup.shard_degree,
@@ -163,9 +155,8 @@ def plan_teacher_step(student: StepPlan, meta_model: MetaModel) -> StepPlan:
         sequence_parallel=setup.sequence_parallel,
         deepspeed_file=student.layout.deepspeed_file,
     )
-    hardware = dataclasses.replace(student.planner.hardware, memory=memory)
-    planner = dataclasses.replace(student.planner, sizes=sizes, hardware=hardware)
-    return StepPlan(MemoryPlan.of(sizes, setup, choices, memory), layout, student.limit, planner)
+    plan = MemoryPlan(setup, choices, estimate, estimate.total <= USABLE_MEMORY_FRACTION * student.memory)
+    return StepPlan(plan, layout, student.limit, dataclasses.replace(student.planner, sizes=sizes))
 
 
 def plan_after_oom(step: StepPlan) -> StepPlan:
@@ -200,7 +191,7 @@ def explain_out_of_memory(step: StepPlan, cause: str) -> ExplainedError:
     }
     enough = (flags for flags, total in totals.items() if total <= _RETRY_FRACTION * before)
     flags = next(enough, min(totals, key=totals.__getitem__))
-    samples = step.planner.settings.objective.samples
+    samples = bool(step.planner.lengths.completion)
     if totals[flags] >= before:
         shorter = (
             "--max_completion_length, which cuts completions"

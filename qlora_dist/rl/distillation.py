@@ -37,7 +37,14 @@ _EVALUATED_TOGETHER = 4096
 
 
 def open_teacher(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> InferenceModel:
-    """Finds the model that --teacher_model names, and refuses one that can't teach a student with `tokenizer`."""
+    """Finds the teacher, and refuses one that can't teach a student with `tokenizer`."""
+    teacher = find_teacher(settings)
+    require_same_tokens(tokenizer, teacher.tokenizer(), settings.distill.teacher)
+    return teacher
+
+
+def find_teacher(settings: Settings) -> InferenceModel:
+    """Finds the model that --teacher_model names, by its config alone."""
     name, revision = settings.distill.teacher, settings.distill.teacher_revision
     folder = Path(name).expanduser()
     is_adapter = is_url(name) or any((folder / it).is_file() for it in (ADAPTER_CONFIG_FILE, "sweep.json"))
@@ -52,8 +59,16 @@ def open_teacher(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Infe
         fix = error.fix.replace("--base_model", "--teacher_model").replace("--revision", "--teacher_revision")
         raise InputError(f"--teacher_model {name}: {error.cause}", fix) from None
     teacher.refuse_reward_model("--teacher_model")
-    require_same_tokens(tokenizer, teacher.tokenizer(), name)
     return teacher
+
+
+def with_teacher(
+    lengths: DataLengths, settings: Settings, plan: TeacherPlan, extra_tokens: int, *, on_cpu: bool
+) -> DataLengths:
+    """Adds the teacher's sizes, for the divergence that --beta names."""
+    sizes = plan.sizes(lengths.longest, extra_tokens, on_cpu=on_cpu)
+    sizes = dataclasses.replace(sizes, has_mixture=settings.objective.beta not in (0, 1))
+    return dataclasses.replace(lengths, teacher=sizes)
 
 
 class Answer(NamedTuple):
@@ -121,21 +136,8 @@ class Distillation:
     def lengths(self, stores: Sequence[TokenizedDataset | None], *, on_cpu: bool) -> DataLengths:
         """Those of the prompts of `stores` with their answers, and the teacher's sizes."""
         settings, present = self.settings, [it for it in stores if it is not None]
-        lengths = prompts = DataLengths.of(present)
-        if settings.distill.lmbda > 0:
-            lengths = prompts.with_completions(settings.grpo, self.data.max_length)
-            lengths = dataclasses.replace(lengths, prefix=prompts.prefix)  # A prompt has one answer.
-        if settings.distill.lmbda < 1:
-            longest = max(lengths.longest, *(int((it.lengths + it.answer_lengths).max()) for it in present))
-            lengths = dataclasses.replace(
-                lengths,
-                longest=longest,
-                row=longest,
-                supervised=max(lengths.completion, *(int(it.answer_lengths.max()) for it in present)),
-                mean=max(lengths.mean or 0, float((present[0].lengths + present[0].answer_lengths).mean())),
-            )
-        extra = max(0, *(int((self.prompts.lengths(it) - it.lengths).max()) for it in present))
-        return dataclasses.replace(lengths, teacher=self.plan.sizes(lengths.longest, extra, on_cpu=on_cpu))
+        lengths = DataLengths.of(present).with_answers(settings, self.data.max_length, present)
+        return with_teacher(lengths, settings, self.plan, self.prompts.extra_tokens(present), on_cpu=on_cpu)
 
     def load_teacher(
         self, engine: EngineCore, eval_set: EvalSet | None, between_units: BeforePass = lambda: None

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -104,6 +105,10 @@ class TeacherPrompts:
 
     def lengths(self, store: TokenizedDataset) -> np.ndarray:
         return np.array([own.lengths[place] for own, place in self.places[store]])
+
+    def extra_tokens(self, stores: Iterable[TokenizedDataset]) -> int:
+        """The most by which a prompt of the student's `stores` is longer for the teacher."""
+        return max(0, *(int((self.lengths(it) - it.lengths).max()) for it in stores))
 
     @property
     def fingerprint(self) -> str:

@@ -20,7 +20,8 @@ from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.planner import ModelPlanner
-from qlora_dist.engine.resolve import open_init_adapter
+from qlora_dist.engine.resolve import InferenceModel, open_init_adapter
+from qlora_dist.engine.teacher import TeacherPlan, has_same_base
 from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer
 from qlora_dist.errors import InputError
 from qlora_dist.eval.user_code import FunctionLoader
@@ -34,14 +35,18 @@ from qlora_dist.memory.advice import (
     disk_bytes,
     effect_of_max_length,
     training_command,
+    weight_file_bytes,
 )
 from qlora_dist.memory.options import describe_memory_plan
 from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, Hardware, MemoryPlan
 from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
+from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.quantize import stored_bnb_quant_type
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import resolve_quantization
+from qlora_dist.rl.distillation import find_teacher, with_teacher
 from qlora_dist.rl.learned_reward import longest_scored_text, open_reward_model
+from qlora_dist.rl.teacher_prompts import TeacherPrompts, require_same_tokens
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.host_memory import format_bytes, host_memory
@@ -76,6 +81,7 @@ class PlanReport(NamedTuple):
 def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
     """Evaluate the settings on the hardware asked for, and look for better ones."""
     hardware, fastest_dtype = _find_hardware(asked)
+    teacher = find_teacher(settings) if settings.objective.has_teacher else None
     typed = settings.replace(dtype=fastest_dtype) if settings.model.dtype == "auto" else settings
     typed = typed.replace(quantization=resolve_quantization(open_model(typed.model).config, typed))
     source = open_model(typed.model)
@@ -86,7 +92,9 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
     prepare_tokenizer(
         source, settings if has_tokenizer else settings.replace(chat_template=None), first_adapter
     )
-    lengths, examples = _find_lengths(settings, source, inherited_framing(source, first_adapter))
+    if teacher and all(it.file("tokenizer_config.json") for it in (source, teacher.source)):
+        require_same_tokens(source.tokenizer, teacher.tokenizer(), settings.distill.teacher)
+    lengths, examples = _find_lengths(settings, source, inherited_framing(source, first_adapter), teacher)
     if examples is None and (settings.adapter.train_vision or settings.data.max_image_pixels):
         logger.warning(
             "This plan leaves the vision encoder out. Give a local --dataset, which tells its images' sizes."
@@ -104,25 +112,41 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
     # The GPUs that lack this kernel are those that lack bfloat16.
     has_varlen = not hardware.on_cpu and typed.model.dtype == fastest_dtype == "bfloat16"
 
+    def as_on_devices(meta_model: MetaModel) -> MetaModel:
+        if has_varlen and Kernel.PACKING in meta_model.kernels:
+            return dataclasses.replace(meta_model, kernels=meta_model.kernels | {Kernel.VARLEN_ATTENTION})
+        return meta_model
+
     @functools.cache
-    def measure_with(targets: str, hides_adapters: bool) -> ModelSizes:
+    def build(targets: str, hides_adapters: bool) -> tuple[ModelPlanner, MetaModel, ModelSizes]:
         adapter = dataclasses.replace(settings.adapter, lora_targets=targets)
         traits = STRATEGY_TRAITS["fsdp1" if hides_adapters else "single"]
         model_planner = ModelPlanner(source, Ranks.alone(), first_adapter, adapter, traits)
         meta_model = model_planner.build(loadable=False)
         if examples:
             meta_model = model_planner.with_images(meta_model, examples.store.image_store, loadable=False)
-        if has_varlen and Kernel.PACKING in meta_model.kernels:
-            meta_model = dataclasses.replace(
-                meta_model, kernels=meta_model.kernels | {Kernel.VARLEN_ATTENTION}
-            )
-        return measure_model_sizes(meta_model, on_cpu=hardware.on_cpu)
+        return (
+            model_planner,
+            meta_model,
+            measure_model_sizes(as_on_devices(meta_model), on_cpu=hardware.on_cpu),
+        )
+
+    def build_for(tried: Settings) -> tuple[ModelPlanner, MetaModel, ModelSizes]:
+        traits = STRATEGY_TRAITS[tried.parallel.resolve_strategy(hardware.ranks)]
+        return build(",".join(tried.adapter.target_names), traits.hides_adapters)
 
     def measure_model(tried: Settings) -> ModelSizes:
-        traits = STRATEGY_TRAITS[tried.parallel.resolve_strategy(hardware.ranks)]
-        return measure_with(",".join(tried.adapter.target_names), traits.hides_adapters).under(
-            tried.model.base_matmul
-        )
+        return build_for(tried)[2].under(tried.model.base_matmul)
+
+    context, teacher_bytes = source.context_length, 0
+    if teacher:
+        quantization = settings.distill.teacher_quantization or teacher.quantization
+        held = TeacherPlan.of(teacher, quantization, *build_for(settings)[:2], loadable=False)
+        held.meta_model = as_on_devices(held.meta_model)
+        extra_tokens = examples.teacher_extra_tokens if examples else 0
+        lengths = with_teacher(lengths, settings, held, extra_tokens, on_cpu=hardware.on_cpu)
+        context = min(filter(None, (context, teacher.source.context_length)), default=None)
+        teacher_bytes = _teacher_file_bytes(teacher.source, source, lengths)
 
     advisor = HardwareAdvisor(measure_model, settings, hardware, lengths)
     requested, best = advisor.fit_settings(settings), advisor.fastest_fit()
@@ -138,12 +162,24 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
         least=least,
         change=advisor.cheapest_change(least.max_length) if least else None,
         longest_example=advisor.longest_example,
-        context_length=source.context_length,
+        context_length=context,
         disk=disk_bytes(
-            measure_model(settings), settings, requested.plan.setup, is_prequantized=is_prequantized
+            measure_model(settings),
+            settings,
+            requested.plan.setup,
+            is_prequantized=is_prequantized,
+            teacher_bytes=teacher_bytes,
         ),
         time=estimate_time(settings, sizes, timed.plan, work, hardware, rate, asked.link_gb_per_s),
     )
+
+
+def _teacher_file_bytes(teacher: ModelSource, student: ModelSource, lengths: DataLengths) -> int:
+    assert lengths.teacher
+    if has_same_base(teacher, student):
+        return 0
+    is_prequantized = bool(stored_bnb_quant_type(teacher.config, teacher.settings))
+    return weight_file_bytes(lengths.teacher.model, is_prequantized=is_prequantized)
 
 
 def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
@@ -164,26 +200,36 @@ def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
 
 
 def _find_lengths(
-    settings: Settings, source: ModelSource, inherited: PromptDefaults
+    settings: Settings, source: ModelSource, inherited: PromptDefaults, teacher: InferenceModel | None
 ) -> tuple[DataLengths, DataSample | None]:
     objective, rollouts = settings.objective.objective, rollout_options(settings, FunctionLoader({}))
     if not (length := settings.data.max_length):
         data = _tokenize_dataset(settings.data, source, objective, inherited, rollouts)
-        lengths = DataLengths.of([data.train, data.eval], data.max_length if settings.data.packing else None)
-        if rollouts:
+        stores = [it for it in (data.train, data.eval) if it is not None]
+        lengths = DataLengths.of(stores, data.max_length if settings.data.packing else None)
+        if teacher:
+            lengths = lengths.with_answers(settings, data.max_length, stores)
+        elif rollouts:
             lengths = lengths.with_completions(settings.grpo, data.max_length)
-        return lengths, DataSample(data.train, 1)
+        return lengths, DataSample(data.train, 1, _teachers_extra_tokens(teacher, settings.data, data))
     check_max_length(length, source.context_length)
     try:
-        sample = _sample_dataset(settings.data, source, objective, inherited, rollouts)
+        sample = _sample_dataset(settings.data, source, objective, inherited, rollouts, teacher)
     except InputError as error:
         if settings.data.dataset != DATASET_PLACEHOLDER:
             logger.info(f"This plan takes it that the examples share no prefix. {error.cause}")
-        return DataLengths.of_rollouts(settings.grpo, length) if rollouts else DataLengths(
-            length, length
-        ), None
+        return DataLengths.of_max_length(settings, length), None
     lengths = dataclasses.replace(DataLengths.of([sample.store]), longest=length, row=length, supervised=None)
+    if teacher:
+        return lengths.with_answers(settings, length), sample
     return lengths.with_completions(settings.grpo, length) if rollouts else lengths, sample
+
+
+def _teachers_extra_tokens(teacher: InferenceModel | None, settings: DataSettings, data: PreparedData) -> int:
+    if not teacher:
+        return 0
+    prompts = TeacherPrompts.prepare(teacher, settings, data)
+    return prompts.extra_tokens(prompts.places)
 
 
 def _sample_dataset(
@@ -192,6 +238,7 @@ def _sample_dataset(
     objective: str,
     inherited: PromptDefaults,
     rollouts: RolloutOptions | None,
+    teacher: InferenceModel | None,
 ) -> DataSample:
     """Tokenise the first rows of each source. Nothing is downloaded, and nothing stays in the cache."""
     specs = parse_dataset_specs(settings.dataset, "dataset")
@@ -208,10 +255,13 @@ def _sample_dataset(
             settings, dataset=sources, eval_dataset=None, eval_fraction=0.0, cache_dir=cache, choices=choices
         )
         data = _tokenize_dataset(few, source, objective, inherited, rollouts)
+        extra_tokens = _teachers_extra_tokens(teacher, few, data)
     rows = 0.0
     for spec, plan in zip(specs, data.sources, strict=True):
         rows += spec.weight * sum(1 for _ in dataclasses.replace(plan.source, spec=spec).rows(plan.options))
-    return DataSample(data.train, rows * (1 - (settings.eval_fraction or 0)) / data.summary["rows"])
+    return DataSample(
+        data.train, rows * (1 - (settings.eval_fraction or 0)) / data.summary["rows"], extra_tokens
+    )
 
 
 def _tokenize_dataset(

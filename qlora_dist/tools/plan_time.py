@@ -69,6 +69,8 @@ class DataSample(NamedTuple):
     store: TokenizedDataset
     scale: float
     """How many times as many the run has."""
+    teacher_extra_tokens: int = 0
+    """As in `TeacherSizes`."""
 
 
 def flop_rate(hardware: Hardware, dtype: str, gpu_tflops: float | None) -> Rate:
@@ -121,14 +123,19 @@ def estimate_time(
 ) -> TimeEstimate:
     """Divide an update's work by the highest and the lowest rates that the hardware may reach."""
     flops = count_flops(sizes, work, plan.choices.checkpointed_blocks) / hardware.ranks
+    teacher = plan.setup.teacher
+    teachers = teacher.count_flops(work) / hardware.ranks if teacher else 0
+    flops += teachers
     gathered, exchanged = _gigabytes_moved(sizes, plan, work, hardware)
     link = link_gb_per_s or math.inf
     least, most = (max(flops / it, gathered / link) + exchanged / link for it in (rate.fast, rate.slow))
     update, sampling = (least, most), None
     assumptions = [rate.assumption, *filter(None, [work.assumption])]
+    if teacher:
+        assumptions.append(f"the teacher's forward pass is {teachers / flops:.0%} of training's FLOPs")
     if own := plan.sampling:
         reading, iterations = _byte_rate(hardware), settings.grpo.num_iterations
-        prompt = work.length - own.work.completion_tokens
+        prompt = max(1, work.length - own.work.completion_tokens)
         sampling = (
             _sampling_seconds(sizes, own, prompt, rate.fast, reading.fast) / iterations,
             _sampling_seconds(sizes, own, prompt, rate.slow, reading.slow) / iterations,
@@ -139,8 +146,8 @@ def estimate_time(
             f" {own.rounds * own.work.completion_tokens:,} decode steps for a batch",
             f"a decode step costs as much as reading the KV cache once and the dense weights {own.step_cost:g} time(s),"
             f" and {reading.assumption}",
-            "rewards and tools take no time",
         ]
+        assumptions += ["rewards and tools take no time"] * settings.objective.has_rewards
     whole = (update[0] * work.updates, update[1] * work.updates) if work.updates else None
     assumptions += _network_assumptions(gathered, exchanged, link_gb_per_s) if hardware.ranks > 1 else []
     assumptions.append("loading, evaluating, saving and any offloading come on top")
@@ -190,19 +197,41 @@ def _sampling_seconds(
     return prefill + plan.rounds * work.completion_tokens * step
 
 
+def _prompt_updates(
+    settings: Settings, examples: DataSample | None, prompts: int
+) -> tuple[int | None, str | None]:
+    """How many updates a run on prompts has, and what is assumed of them."""
+    if not examples:
+        fixed = settings.optimizer.max_steps if settings.optimizer.max_steps > 0 else None
+        return fixed, "every prompt fills the rest of --max_length; a local --dataset tells more"
+    batches = math.ceil(examples.scale * len(examples.store) / prompts)
+    assumption = None if examples.scale == 1 else f"the first {SAMPLED_ROWS} rows of each source are typical"
+    return Intervals.of(settings, batches, has_eval=False).total_steps, assumption
+
+
+def _distilled_tokens(
+    settings: Settings, examples: DataSample | None, lengths: DataLengths, ranks: int, *, shares: bool
+) -> UpdateTokens:
+    """An update of distillation in which every sampled answer has its full length."""
+    rows, lmbda = settings.batch.update_size(ranks), settings.distill.lmbda
+    updates, assumption = _prompt_updates(settings, examples, rows)
+    given = float(examples.store.answer_lengths.mean()) if examples else lengths.longest
+    answer = lmbda * lengths.completion + (1 - lmbda) * given
+    length = min(lengths.longest, float(examples.store.lengths.mean()) + answer if examples else math.inf)
+    if not examples and lmbda < 1:
+        assumption = (
+            "every example fills --max_length, and the data's are all answer; a local --dataset tells more"
+        )
+    saved = max(0, rows - ranks) * lengths.prefix if shares else 0
+    return UpdateTokens(max(length, rows * length - saved), rows * answer, length, updates, assumption)
+
+
 def _rollout_tokens(
     settings: Settings, examples: DataSample | None, lengths: DataLengths, prompts: int, *, shares: bool
 ) -> UpdateTokens:
     """An update of GRPO in which every completion has its full length."""
     grpo, length = settings.grpo, lengths.mean or lengths.longest
-    updates = settings.optimizer.max_steps if settings.optimizer.max_steps > 0 else None
-    assumption: str | None = "every prompt fills the rest of --max_length; a local --dataset tells more"
-    if examples:
-        batches = math.ceil(examples.scale * len(examples.store) / prompts)
-        updates = Intervals.of(settings, batches, has_eval=False).total_steps
-        assumption = (
-            None if examples.scale == 1 else f"the first {SAMPLED_ROWS} rows of each source are typical"
-        )
+    updates, assumption = _prompt_updates(settings, examples, prompts)
     completions = prompts * grpo.num_generations
     sampled = completions * lengths.completion
     tokens = sampled + (prompts if shares else completions) * (length - lengths.completion)
@@ -215,6 +244,8 @@ def average_update_tokens(
     settings: Settings, examples: DataSample | None, lengths: DataLengths, ranks: int, *, shares: bool
 ) -> UpdateTokens:
     size = settings.batch.update_size(ranks)
+    if settings.objective.has_teacher:
+        return _distilled_tokens(settings, examples, lengths, ranks, shares=shares)
     if settings.objective.samples:
         return _rollout_tokens(settings, examples, lengths, size, shares=shares)
     fixed = settings.optimizer.max_steps if settings.optimizer.max_steps > 0 else None
@@ -224,7 +255,7 @@ def average_update_tokens(
         return UpdateTokens(
             tokens, tokens, lengths.row, fixed, full, _extra_forward_passes(settings, epochs=1)
         )
-    store, scale = examples
+    store, scale = examples.store, examples.scale
     groups = int((~store.continues).sum())
     rows = scale * (store.lengths.sum() / lengths.row if settings.data.packing else groups)
     per_epoch = math.ceil(rows / size)

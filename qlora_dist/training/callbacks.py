@@ -1,6 +1,7 @@
 """What follows a run as it trains: transformers' callbacks and trackers, the throughput meter and the console."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import os
@@ -32,8 +33,10 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import count_prefix_tree_tokens
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.optimizer import PassiveTrainingArguments
+from qlora_dist.kernels.registry import Kernel
 from qlora_dist.losses.base import ExampleGroup
-from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops
+from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops, count_forward_flops
+from qlora_dist.memory.teacher import TeacherSizes
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.schedule import Evaluation, Intervals
@@ -194,6 +197,7 @@ class ThroughputMeter:
     sizes: ModelSizes
     matmul_flops: float
     """The rate of one large matmul on a rank's device, as measured. MFU is relative to it."""
+    teacher: TeacherSizes | None = None
     _tokens: int = 0
     _flops: float = 0.0
     _seconds: float = 0.0
@@ -212,23 +216,19 @@ class ThroughputMeter:
 
         `image_tokens` are those that this rank's vision encoder computed.
         """
-
-        def flops(groups: Sequence[ExampleGroup], images: int = 0, more_passes: int = 0) -> float:
-            if not (sequences := [it.input_ids for group in groups for it in group.examples]):
-                return 0.0
-            tokens = sum(map(len, sequences))
-            work = UpdateTokens(
-                count_prefix_tree_tokens(sequences) if shares_prefixes else tokens,
-                sum(group.supervised for group in groups),
-                tokens / len(sequences),
-                extra_forward_passes=more_passes,
-                image_tokens=images,
-            )
-            return count_flops(self.sizes, work)
-
         self._tokens += update.tokens
-        self._flops += flops(update.groups, image_tokens * self.ranks.world_size)
-        self._flops += sum(flops(it, more_passes=1) - flops(it) for it in update.forward_passes)
+        if update.groups:
+            work = _count_tokens(update.groups, shares_prefixes=shares_prefixes)
+            work = dataclasses.replace(work, image_tokens=image_tokens * self.ranks.world_size)
+            self._flops += count_flops(self.sizes, work)
+        for groups in filter(None, update.forward_passes):
+            self._flops += count_forward_flops(
+                self.sizes, _count_tokens(groups, shares_prefixes=shares_prefixes)
+            )
+        if self.teacher and update.teacher_examples:
+            model, groups = self.teacher.model, [ExampleGroup((0,), (it,)) for it in update.teacher_examples]
+            work = _count_tokens(groups, shares_prefixes=Kernel.PREFIX_TREE in model.kernels)
+            self._flops += count_forward_flops(model, work)
         self._seconds += seconds
         self._waited += waited
 
@@ -243,6 +243,13 @@ class ThroughputMeter:
         self._tokens = 0
         self._flops = self._seconds = self._waited = 0.0
         return metrics
+
+
+def _count_tokens(groups: Sequence[ExampleGroup], *, shares_prefixes: bool) -> UpdateTokens:
+    sequences = [it.input_ids for group in groups for it in group.examples]
+    tokens = sum(map(len, sequences))
+    distinct = count_prefix_tree_tokens(sequences) if shares_prefixes else tokens
+    return UpdateTokens(distinct, sum(group.supervised for group in groups), tokens / len(sequences))
 
 
 class TimeLeftEstimate:

@@ -35,7 +35,14 @@ class DistillUpdates(UpdateSource):
         self._step, self._sampled = step + 1, [it for it in answers if it.is_sampled]
         tokens = sum(len(it.prompt) + len(it.token_ids) for it in answers)
         sampled = [it.example for it in self._sampled]
-        return Update(self._objective, [it.example for it in answers], tokens, forward_passes=[sampled])
+        groups = [it.example for it in answers]
+        return Update(
+            self._objective,
+            groups,
+            tokens,
+            forward_passes=[sampled],
+            teacher_examples=[it.teachers for it in groups],
+        )
 
     def finish_update(self, update: Update) -> dict[str, float]:
         if not self._sampled:

@@ -52,7 +52,9 @@ class Trainer:
     def __post_init__(self) -> None:
         run, ranks, step = self.run, self.session.ranks, self.progress.step
         assert run.engine.speeds
-        self._throughput = ThroughputMeter(ranks, run.engine.step.sizes, run.engine.speeds.matrix)
+        self._throughput = ThroughputMeter(
+            ranks, run.engine.step.sizes, run.engine.speeds.matrix, run.engine.lengths.teacher
+        )
         self._time_left = TimeLeftEstimate(run.intervals)
         self._clock = self._last_save = time.monotonic()
         self._update_seconds = 0.0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from transformers import TrainerState
 
+from qlora_dist.data.cache import Example
 from qlora_dist.engine.core import BeforePass, EngineCore
 from qlora_dist.eval.eval_set import ScoredCompletions
 from qlora_dist.losses.base import ExampleGroup, Objective
@@ -26,6 +27,8 @@ class Update:
     """Those whose images are read ahead."""
     forward_passes: Sequence[Sequence[ExampleGroup]] = ()
     """What was sampled or scored for it, with no gradient."""
+    teacher_examples: Sequence[Example] = ()
+    """What a teacher reads for it."""
 
 
 @dataclass(frozen=True)
