@@ -27,6 +27,8 @@ class Run:
     length: int
     ranks: int
     flags: dict[str, Any] = field(default_factory=dict)
+    teacher: tuple[str, int] | None = None
+    """Its shape and blocks, if the run is distill's."""
 
 
 RUNS = [
@@ -40,13 +42,14 @@ RUNS = [
     Run("qwen2-0.5b", 1, 256, 1, {"gradient_checkpointing": True, "fast_path": False}),
     Run("narrow", 2, 32, 2, {"strategy": "fsdp1", "quantization": "int8"}),
     Run("smollm2-135m", 8, 64, 2, {"strategy": "fsdp", "lora_r": 0, "gradient_checkpointing": True}),
+    Run("smollm2-135m-qwen-vocabulary", 2, 256, 1, {"lmbda": 0}, teacher=("qwen2-0.5b", 2)),
 ]
 
 
 def compare(run: Run, scratch: Path, *, forked: bool) -> str:
     flags = as_argv(
         base_model=write_random_model(scratch / "model", run.shape, run.blocks),
-        dataset=write_examples(scratch / "examples.jsonl", 2 * run.ranks, run.length),
+        dataset=write_examples(scratch / "examples.jsonl", 2 * run.ranks, run.length, 8 * bool(run.teacher)),
         cache_dir=scratch / "cache",
         output_dir=scratch / "run",
         dtype="float32",
@@ -55,17 +58,20 @@ def compare(run: Run, scratch: Path, *, forked: bool) -> str:
         max_steps=2,  # The optimizer's state is there only from the second.
         **run.flags,
     )
+    command = "distill" if run.teacher else "sft"
+    if run.teacher:
+        flags += as_argv(teacher_model=write_random_model(scratch / "teacher", *run.teacher))
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        cli.plan_command([*flags, "--cpu_ranks", str(run.ranks), "--json"])
+        cli.plan_command([*flags, "--objective", command, "--cpu_ranks", str(run.ranks), "--json"])
     parts = json.loads(printed.getvalue())["per_rank_bytes"]
     if forked:
-        Job(["sft", *flags], run.ranks).wait(timeout=3600).succeeded()
+        Job([command, *flags], run.ranks).wait(timeout=3600).succeeded()
     else:
-        run_command(["sft", *flags], run.ranks)
+        run_command([command, *flags], run.ranks)
     result = json.loads((scratch / "run" / "result.json").read_text())
     peak = max(rank["peak_memory_bytes"] for rank in result["ranks"])
     cells = [
-        f"{run.shape}, {run.blocks}",
+        f"{run.shape}, {run.blocks}" + ("; teacher {}, {}".format(*run.teacher) if run.teacher else ""),
         run.length,
         run.ranks,
         f"`{' '.join(as_argv(**run.flags))}`" if run.flags else "",

@@ -61,8 +61,11 @@ def run_command(argv: Sequence[str], ranks: int = 1, is_loaded: Callable[[], boo
     return peaks
 
 
-def write_examples(path: Path, count: int, length: int) -> Path:
-    """Rows of exactly `length` token ids, all supervised, that share no prefix."""
+def write_examples(path: Path, count: int, length: int, prompt: int = 0) -> Path:
+    """Rows of exactly `length` token ids that share no prefix. All but the first `prompt` are supervised."""
     rows = [[3 + (row + 7 * position) % 256 for position in range(length)] for row in range(count)]
-    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    labelled = (
+        {"input_ids": row} | ({"labels": [-100] * prompt + row[prompt:]} if prompt else {}) for row in rows
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in labelled))
     return path

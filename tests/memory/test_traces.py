@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 
-from benchmarks.plan_trace.trace import Case, fake_trainer, trace
+from benchmarks.plan_trace.trace import OWN_ADAPTER, Case, fake_trainer, trace
 from benchmarks.random_model import SHAPES
 from qlora_dist.data.cache import IGNORE_LABEL, Example
 from qlora_dist.distributed.speeds import Link, MeasuredSpeeds
@@ -95,6 +95,36 @@ def test_grpo_takes_what_was_planned_and_frees_what_sampled(case, replica):
     assert sampling.peak_bytes <= sampling.planned_bytes <= 1.05 * sampling.peak_bytes + room, (
         sampling.explain()
     )
+
+
+def taught(student, teacher, prompt=512, **flags):
+    flags = {"lmbda": 0, "gradient_checkpointing": True} | flags
+    return Case(student, 2, teacher=teacher, blocks=2, examples=2, shared=prompt, own=512, flags=flags)
+
+
+@pytest.mark.parametrize(
+    ("case", "moment"),
+    [
+        pytest.param(taught("llama3-8b", "llama3-70b", beta=0.5), "the loss", id="a larger teacher"),
+        pytest.param(
+            taught("llama3-1b", "llama3-70b", 16_000, offload=True),
+            "the teacher's pass",
+            id="long prompts, offloaded",
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
+            taught("llama3-8b", OWN_ADAPTER),
+            "the loss",
+            id="one base, one LM head",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_distill_takes_what_was_planned(case, moment):
+    """Within less than one more copy of an LM head would add."""
+    result = in_a_fresh_process(trace, case)
+    assert result.plan.estimate.moment == moment
+    assert abs(result.error) < 0.05, result.explain()
 
 
 @pytest.mark.exhaustive
