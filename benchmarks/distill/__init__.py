@@ -1,0 +1,1 @@
+"""Distillation beside TRL, what it learns, and what a retained set keeps."""

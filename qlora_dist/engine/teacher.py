@@ -28,6 +28,7 @@ from qlora_dist.memory.step_plan import plan_teacher_step
 from qlora_dist.memory.teacher import TeacherSizes
 from qlora_dist.models.adapter_switch import FrozenLora, as_frozen_loras, plain_lora_layers
 from qlora_dist.models.load import WeightReader, model_fingerprint
+from qlora_dist.models.lora import layers_to_leave_unquantized
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.save import build_generation_config
 from qlora_dist.models.skeleton import find_batching_obstacle
@@ -44,6 +45,8 @@ class TeacherPlan:
     meta_model: MetaModel
     shared: Mapping[str, FrozenLora] | None
     """If it runs on the student's base weights: its adapter, which may be empty."""
+    has_same_base: bool = False
+    """Whether its base is the student's, quantised alike. It may still be loaded apart."""
     _reader: WeightReader | None = None
 
     @classmethod
@@ -59,15 +62,16 @@ class TeacherPlan:
         """It computes in the student's dtype. `loadable` is as for `ModelPlanner.build`."""
         own = student.source.settings
         planner = ModelPlanner.for_inference(teacher, student.ranks, quantization, own.dtype, own.fast_path)
-        if _has_same_base(planner.source, student.source):
+        has_same_base = _base_identity(planner.source) == _base_identity(student.source)
+        if has_same_base:
             meta_model = planner.build(loadable=loadable, kernels=student_model.kernels)
             shared = as_frozen_loras(meta_model)
             if not (obstacle := _obstacle_to_sharing(meta_model, shared, student_model)):
-                return cls(planner, meta_model, shared)
+                return cls(planner, meta_model, shared, has_same_base)
             logger.info(
                 f"The teacher can't share the student's base, since {obstacle}, so it is loaded apart."
             )
-        return cls(planner, planner.build(loadable=loadable), None)
+        return cls(planner, planner.build(loadable=loadable), None, has_same_base)
 
     def sizes(self, longest: int, extra_tokens: int = 0, *, on_cpu: bool) -> TeacherSizes:
         """For the memory plan. Its examples may have `extra_tokens` more than the student's `longest`."""
@@ -111,22 +115,19 @@ class TeacherPlan:
         return Teacher(engine, None, stops)
 
 
-def _has_same_base(one: ModelSource, other: ModelSource) -> bool:
-    def identity(source: ModelSource) -> tuple[object, ...]:
-        settings = source.settings
-        path = Path(settings.base_model).expanduser()
-        return (path.resolve(),) if path.is_dir() else (settings.base_model, settings.revision or "main")
-
-    return identity(one) == identity(other)
+def _base_identity(source: ModelSource) -> tuple[object, ...]:
+    settings = source.settings
+    path = Path(settings.base_model).expanduser()
+    place = path.resolve() if path.is_dir() else (settings.base_model, settings.revision or "main")
+    return place, settings.quantization
 
 
 def _obstacle_to_sharing(
     teacher: MetaModel, adapter: Mapping[str, FrozenLora] | None, student: MetaModel
 ) -> str | None:
-    if not student.lora_config or student.frozen_values or teacher.vocab_size != student.vocab_size:
+    is_changed = student.frozen_values or teacher.vocab_size != student.vocab_size
+    if not student.lora_config or is_changed or layers_to_leave_unquantized(student.model, student.bare):
         return "the student changes it"
-    if teacher.storage.quantization != student.storage.quantization:
-        return f"it has that as {teacher.storage.quantization}, and the student as {student.storage.quantization}"
     if adapter is None:
         return "its adapter is more than plain LoRA"
     if lacking := adapter.keys() - plain_lora_layers(student.model).keys():

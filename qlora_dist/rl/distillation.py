@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.folder import adapter_digest
 from qlora_dist.checkpoint.format import ADAPTER_CONFIG_FILE
+from qlora_dist.checkpoint.resume import initial_adapter_digest
 from qlora_dist.config.flags import is_url
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
@@ -26,7 +27,9 @@ from qlora_dist.generation.sampling import Request
 from qlora_dist.kernels.divergence import Divergence
 from qlora_dist.losses.distill import DistillObjective, TaughtExample
 from qlora_dist.memory.planner import DataLengths
+from qlora_dist.models.load import model_fingerprint
 from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.models.weight_files import WeightFiles
 from qlora_dist.rl.teacher_prompts import TeacherPrompts, require_same_tokens
 from qlora_dist.runtime.files import file_digest
 
@@ -38,22 +41,38 @@ _EVALUATED_TOGETHER = 4096
 
 def open_teacher(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> InferenceModel:
     """Finds the model that --teacher_model names, and refuses one that can't teach a student with `tokenizer`."""
-    name, revision = settings.distill.teacher, settings.distill.teacher_revision
-    folder = Path(name).expanduser()
-    is_adapter = is_url(name) or any((folder / it).is_file() for it in (ADAPTER_CONFIG_FILE, "sweep.json"))
+    name = settings.distill.teacher
     try:
-        teacher = open_inference_model(
-            name if is_adapter else None,
-            None if is_adapter else name,
-            revision,
-            settings.model.trust_remote_code,
-        )
+        teacher = _open_model_or_adapter(name, settings)
     except InputError as error:
         fix = error.fix.replace("--base_model", "--teacher_model").replace("--revision", "--teacher_revision")
         raise InputError(f"--teacher_model {name}: {error.cause}", fix) from None
     teacher.refuse_reward_model("--teacher_model")
     require_same_tokens(tokenizer, teacher.tokenizer(), name)
     return teacher
+
+
+def _open_model_or_adapter(name: str, settings: Settings) -> InferenceModel:
+    revision, student = settings.distill.teacher_revision, settings.model
+    folder = Path(name).expanduser()
+    if not (is_url(name) or any((folder / it).is_file() for it in (ADAPTER_CONFIG_FILE, "sweep.json"))):
+        return open_inference_model(None, name, revision, student.trust_remote_code)
+    try:
+        return open_inference_model(name, None, revision, student.trust_remote_code)
+    except InputError as error:
+        # A run knows its base by its fingerprint, so the student's may stand in for one that has moved.
+        on_students = open_inference_model(
+            name, student.base_model, student.revision, student.trust_remote_code
+        )
+        source, run = on_students.source, on_students.adapter and on_students.adapter.record
+        if run and run.model_fingerprint == model_fingerprint(
+            source, WeightFiles(source.weight_files(), source.config)
+        ):
+            return on_students
+        raise InputError(
+            f"Its base can't be opened. {error.cause}",
+            "Put that back, or merge the adapter with `qlora-dist merge`, which takes the base's new place.",
+        ) from None
 
 
 class Answer(NamedTuple):
@@ -99,6 +118,8 @@ class Distillation:
         plan = TeacherPlan.of(teacher, quantization, student, student_model, loadable=loadable)
         distillation = cls(settings, data, teacher, plan, prompts)
         distillation._check_teachers_context()
+        if student.trained:
+            distillation._refuse_own_copy()
         return distillation
 
     def open_weights(self) -> str:
@@ -220,6 +241,23 @@ class Distillation:
         """Ends an answer at an id that only pads the student's vocabulary. Its last token is never read."""
         size = self.plan.meta_model.vocab_size
         return next((tokens[: place + 1] for place, token in enumerate(tokens) if token >= size), tokens)
+
+    def _refuse_own_copy(self) -> None:
+        """The divergence would be 0 from the start, and the run would learn nothing."""
+        train, own = self.data.train, self.model.adapter
+        initial = initial_adapter_digest(self.settings.adapter.init_adapter)
+        has_same_adapter = (
+            initial == adapter_digest(own.folder) if own else not self.settings.adapter.init_adapter
+        )
+        has_same_prompts = (
+            np.array_equal(self.prompts.ids(train, it), train[it].input_ids) for it in range(len(train))
+        )
+        if self.plan.has_same_base and has_same_adapter and all(has_same_prompts):
+            raise InputError(
+                "The teacher is the student as it starts, so there is nothing to learn from it.",
+                "Give a larger or a fine-tuned model. To win back what quantisation cost, add"
+                " --teacher_quantization none.",
+            )
 
     def _check_teachers_context(self) -> None:
         longest, context = max(self._longest_for_teacher()), self.model.source.context_length
