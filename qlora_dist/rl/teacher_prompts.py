@@ -47,7 +47,7 @@ def require_same_tokens(
             f" {len(differing):,} id(s) differ, such as {first}, which is {shown[0]} to the student and {shown[1]}"
             f" to {name}.",
             "Let the teacher write the answers with `qlora-dist generate --dataset FILE --output answers.jsonl`,"
-            " and train on those with `qlora-dist sft --completion_column answer`.",
+            " and train on those with `qlora-dist sft --dataset answers.jsonl`.",
         )
 
 
