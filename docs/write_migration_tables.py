@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from qlora_dist.config.foreign_keys import FOREIGN_KEYS, TRAINER_DEFAULTS
-from qlora_dist.tools.convert import SAME_TEMPLATES
+from qlora_dist.config.foreign_keys import FOREIGN_KEYS
+from qlora_dist.tools.convert_job import SAME_TEMPLATES, TRAINER_DEFAULTS
 
 _MARK = "<!-- `make docs` writes the rest of this page from qlora_dist/config/foreign_keys.py. -->\n"
 # The keys that are read together, or whose values are translated.
@@ -14,15 +14,22 @@ _READ_TOGETHER = {
         "`quantization`, and `lora_r: 0` for a full fine-tune"
     ),
     "bf16 fp16 bfloat16 float16": "`dtype`",
-    "rl stage pref_loss pref_ftx rpo_alpha": "`objective`, `loss_type` and `loss_weights`",
+    "rl stage reward_model pref_loss pref_ftx rpo_alpha": "`objective`, `loss_type` and `loss_weights`",
     "lora_target_linear lora_target_modules lora_target_parameters lora_target": "`lora_targets`",
     "train_on_inputs train_on_prompt assistant_only_loss completion_only_loss": "`completion_only`",
     "evals_per_epoch saves_per_epoch": "`eval_steps` and `save_steps`, as shares of the run",
     "cosine_min_lr_ratio": "the schedule `cosine_with_min_lr`",
     "fsdp_config": "`offload`",
-    "context_parallel_size": "a smaller batch on each rank, for the same update. The plan chooses `sequence_parallel`",
+    """
+    context_parallel context_parallel_size sequence_parallel_degree cp_size tensor_parallel_size
+    tensor_model_parallel_size pipeline_model_parallel_size
+    """: "a smaller batch on each rank, or `global_batch_size`, for the same update. The plan chooses the layout",
+    "unfrozen_parameters": "nothing, if it names the whole language model",
+    "model_config": "nothing, if it only gives a full fine-tune the routers' loss, which is otherwise off",
+    "peft_config quant_config dist_config": "the flags that their keys name",
+    "batching_strategy": "`packing`, if it is dynamic",
     "use_wandb use_tensorboard wandb_project": "`report_to`",
-    "datasets test_datasets dataset dataset_dir max_samples dataset_name dataset_config": (
+    "datasets test_datasets dataset dataset_dir max_samples dataset_name dataset_config train_dataset": (
         "the sources of `dataset` and `eval_dataset`, each with its columns and its template"
     ),
     "media_dir": "each source's `image_folder`",
@@ -40,6 +47,7 @@ def tables() -> str:
     renamed: dict[str, list[str]] = {}
     needless: dict[str, list[str]] = {}
     unsupported: dict[str, list[str]] = {}
+    cautions = [(f"`{key}`", rule.caution) for key, rule in FOREIGN_KEYS.items() if rule.caution]
     for key, rule in FOREIGN_KEYS.items():
         if key in read_together:
             continue
@@ -79,6 +87,7 @@ def tables() -> str:
             [(reason, _code(keys)) for reason, keys in needless.items()]
             + [("it is so already", _code(no_ops))],
         ),
+        _table("Keys that are left out with a check", ("key", "what differs"), cautions),
         _table(
             "Keys that are unsupported",
             ("keys", "what to do instead"),

@@ -6,11 +6,8 @@ One table serves the advice on an unknown flag, the reading of TRL's config obje
 import contextlib
 import difflib
 import fnmatch
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass
-from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -29,13 +26,15 @@ class KeyRule:
     """Why the key doesn't change what is trained, so that `convert` leaves it out."""
     advice: str | None = None
     """What to do instead. Unless the key is needless, `convert` refuses it with this."""
+    caution: str | None = None
+    """How a sound run without the key differs, so that `convert` leaves it out and says this."""
 
     def is_ignorable(self, value: object) -> bool:
         """Whether the key can be removed with nothing in its place."""
         return value in self.no_op_values or bool(self.needless and not (self.advice or self.flag))
 
 
-AXOLOTL, LLAMA_FACTORY, TRL = "Axolotl", "LLaMA-Factory", "TRL"
+AXOLOTL, LLAMA_FACTORY, LLAMA_FACTORY_V1, TRL = "Axolotl", "LLaMA-Factory", "LLaMA-Factory v1", "TRL"
 # Keys that only one of them has.
 _TRAINER_SIGNATURE_KEYS = {
     LLAMA_FACTORY: {"stage", "finetuning_type", "cutoff_len", "lora_rank", "lora_target", "template"},
@@ -55,7 +54,7 @@ _METHOD_KEYS = (*QUANTIZATION_KEYS, *ADAPTER_KIND_KEYS)
 
 _HARMLESS = "Remove it: that doesn't change what is trained."
 _NO_EQUIVALENT = "Nothing here does that, so a run without it may give another result than was meant."
-_CHOSEN_HERE = "speed, memory and layout are chosen here"
+LAYOUT_IS_CHOSEN_HERE = "speed, memory and layout are chosen here"
 _PLUMBING = "it steers the other trainer's plumbing"
 _FROM_ENVIRONMENT = "trackers take their settings from the environment"
 _BY_COMMAND = (
@@ -68,6 +67,9 @@ _ONE_BATCH = (
 )
 _PLAIN_SAMPLING = (
     "grpo samples by --temperature and --top_p alone, so without it other completions are trained on."
+)
+_MIN_LEARNING_RATE = (
+    "Use --lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{min_lr_rate: RATIO}'."
 )
 _IN_SOURCE = "Move it into the source: --dataset '{path: NAME, %s}'. Without it other rows are trained on."
 
@@ -109,7 +111,7 @@ _RULES = {
     "tokens add_tokens add_special_tokens new_special_tokens": KeyRule("train_tokens"),
     "torch_dtype bnb_4bit_compute_dtype": KeyRule("dtype"),
     "default_system": KeyRule("system_prompt"),
-    "chat_template_path chat_template_jinja": KeyRule("chat_template"),
+    "chat_template_path chat_template_jinja custom_chat_template": KeyRule("chat_template"),
     "dataset_prepared_path": KeyRule("cache_dir", needless=_PLUMBING),
     "wandb_name": KeyRule("run_name"),
     "rl_beta dpo_beta pref_beta orpo_alpha": KeyRule("beta"),
@@ -122,6 +124,7 @@ _RULES = {
     "dataset_exact_deduplication": KeyRule("deduplicate"),
     "image_max_pixels": KeyRule("max_image_pixels"),
     "dataset_prompt_column": KeyRule("prompt_column"),
+    "moe_aux_loss_coef": KeyRule("router_aux_loss_coef"),
     # Keys that don't change what is trained. A key's own rule beats a pattern's.
     """
     gradient_checkpointing disable_gradient_checkpointing use_reentrant_gc torch_compile
@@ -130,16 +133,25 @@ _RULES = {
     expert_parallel_* dp_shard_size dp_replicate_size ddp use_ray ray_* use_kt kt_*
     dsv4_fp4_grouped_mode sample_packing_* torchdistx_path
     gc_steps batch_flattening use_liger_loss skip_zero_advantage_batches reward_num_workers
-    """: KeyRule(needless=_CHOSEN_HERE),
-    "torch_compile_*": KeyRule(needless=_CHOSEN_HERE, advice="Remove it, and use --compile true."),
-    "fsdp": KeyRule(no_op_values=(False, "", []), needless=_CHOSEN_HERE, advice="Use --strategy fsdp."),
-    "fsdp_config": KeyRule(
-        needless=_CHOSEN_HERE, advice="Use --strategy fsdp, and --offload true if it offloads."
+    autotune_* moe_bnb_fast moe_dequant_chunk_size tiled_mlp* flash_optimum fsdp_transformer_layer_cls_to_wrap
+    kernel_config init_config enable_activation_checkpointing batching_workers dp_size cp_mode mp_*_size
+    expert_model_parallel_size use_distributed_optimizer overlap_param_gather overlap_grad_reduce
+    bias_activation_fusion apply_rope_fusion moe_grouped_gemm moe_token_dispatcher_type recompute_granularity
+    """: KeyRule(needless=LAYOUT_IS_CHOSEN_HERE),
+    "torch_compile_*": KeyRule(needless=LAYOUT_IS_CHOSEN_HERE, advice="Remove it, and use --compile true."),
+    "fsdp": KeyRule(
+        no_op_values=(False, "", []), needless=LAYOUT_IS_CHOSEN_HERE, advice="Use --strategy fsdp."
     ),
-    "fsdp_version": KeyRule(needless=_CHOSEN_HERE, advice="Use --strategy fsdp, which is FSDP2, or fsdp1."),
+    "fsdp_config": KeyRule(
+        needless=LAYOUT_IS_CHOSEN_HERE, advice="Use --strategy fsdp, and --offload true if it offloads."
+    ),
+    "fsdp_version": KeyRule(
+        needless=LAYOUT_IS_CHOSEN_HERE, advice="Use --strategy fsdp, which is FSDP2, or fsdp1."
+    ),
     """
     processor_type skip_prepare_dataset tokenizer_use_* video_max_pixels video_fps freeze_mm_modules
     resize_token_embeddings_to_32x env eot_tokens loss_watchdog_* do_causal_lm_eval eval_causal_lm_metrics
+    video_maxlen export_hf_on_finish save_ckpt_as_hf dist_timeout
     """: KeyRule(needless=_PLUMBING),
     "overwrite_output_dir": KeyRule(
         no_op_values=(False,),
@@ -186,18 +198,39 @@ _RULES = {
     ),
     """
     ref_model_mixup_alpha ref_model_sync_steps sapo_temperature_* vespo_* entropy_coef_* entropy_target
-    replay_recompute_logps reroll_max_groups
+    replay_recompute_logps reroll_max_groups fp8_* streaming_multipack_buffer_size
+    galore_* apollo_* badam_* oft_* relora_* eaft_* asft_alpha pissa_iter pissa_convert freeze_trainable_*
     """: KeyRule(needless="it only tunes a method that another key turns on"),
+    "eta_min": KeyRule(needless="Axolotl doesn't read it", advice=_MIN_LEARNING_RATE),
+    # Keys without which the run is sound, and differs in a detail.
+    "fp8": KeyRule(
+        no_op_values=(False,), caution="No matmul is in fp8 here. They are in 16 bits, which is more exact."
+    ),
+    "group_by_length": KeyRule(
+        no_op_values=(False,), caution="Nothing is padded here, so an update's rows are drawn at random."
+    ),
+    "streaming": KeyRule(
+        no_op_values=(False,),
+        caution="The data is downloaded and tokenised whole. Of a large set, name some data_files.",
+    ),
+    "tokenized_path": KeyRule(
+        caution="The data in `dataset` is tokenised and cached. There, tokens in that folder would replace it."
+    ),
+    "gpu_memory_limit": KeyRule(
+        caution="If one process spread the model over several GPUs there, it counted as one rank. Here each GPU is"
+        " a rank, so give the product of the two batch sizes as global_batch_size instead."
+    ),
     # Keys that have only one behaviour here.
     """
     do_train disable_dropout average_tokens_across_devices shuffle_merged_datasets shuffle_dataset
     use_bnb_nested_quant bnb_4bit_use_double_quant double_quantization use_bias_correction_kl
+    freeze_multi_modal_projector
     """: KeyRule(no_op_values=(True,)),
-    "sync_ref_model use_weighting group_by_length disable_shuffling streaming gptq": KeyRule(
+    "sync_ref_model use_weighting disable_shuffling gptq freeze_language_model use_packed_sequences": KeyRule(
         no_op_values=(False,)
     ),
     "use_adaptive_entropy cast_lm_head_to_fp32": KeyRule(no_op_values=(False,)),
-    "entropy_coef replay_buffer_size": KeyRule(no_op_values=(0,)),
+    "entropy_coef replay_buffer_size cosine_constant_lr_ratio": KeyRule(no_op_values=(0,)),
     "top_entropy_quantile reroll_start_fraction": KeyRule(no_op_values=(1,)),
     "roles_to_train": KeyRule(no_op_values=(["assistant"],)),
     "train_on_eos": KeyRule(no_op_values=("turn",)),
@@ -206,8 +239,10 @@ _RULES = {
     "truncation_mode": KeyRule(no_op_values=("keep_start",)),
     "packing_strategy": KeyRule(no_op_values=("bfd",)),
     "lora_task_type": KeyRule(no_op_values=("CAUSAL_LM",)),
+    "model_class": KeyRule(no_op_values=("llm",)),
+    "mixed_precision": KeyRule(no_op_values=("bf16_mixed",), advice="Use --dtype."),
     "lora_bias": KeyRule(no_op_values=("none",)),
-    "quantization_method": KeyRule(no_op_values=("bnb", "bitsandbytes")),
+    "quantization_method nf4_backend": KeyRule(no_op_values=("bnb", "bitsandbytes")),
     # Keys that are done in another way here, or not at all.
     "train_on_inputs train_on_prompt": KeyRule(
         no_op_values=(False,), advice="Use --completion_only false, which learns the prompts too."
@@ -250,9 +285,7 @@ _RULES = {
         advice="Put that tokenizer's files in the model's folder. Without them other tokens are trained on."
     ),
     "data_seed": KeyRule(advice="Use --seed, which also fixes the adapter's start and dropout."),
-    "cosine_min_lr_ratio": KeyRule(
-        advice="Use --lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{min_lr_rate: RATIO}'."
-    ),
+    "cosine_min_lr_ratio": KeyRule(advice=_MIN_LEARNING_RATE),
     "evals_per_epoch": KeyRule(
         advice="Use --eval_steps, in updates or as a share of the run. The default is once an epoch."
     ),
@@ -276,11 +309,31 @@ _RULES = {
     "relora": KeyRule(
         advice="An adapter is not merged and restarted within a run, so the result may differ."
     ),
-    "unfrozen_parameters": KeyRule(advice="Use --lora_targets, --lora_modules_to_save or --train_vision."),
-    "tokenized_path": KeyRule(
-        advice="Tokens are cached by themselves. Remove it, and name the data in `dataset`."
+    "unfrozen_parameters": KeyRule(
+        advice="Parts of a model are trained only beside an adapter: use --lora_targets,"
+        " --lora_modules_to_save or --train_vision."
     ),
-    "model_config": KeyRule(advice="The model's config is taken as it is. Change its config.json."),
+    "pretraining_dataset": KeyRule(
+        advice="Nothing is streamed here. Name as much of the corpus as fits on disk in `dataset`, by data_files."
+    ),
+    "model_config": KeyRule(
+        advice="The model's config.json is taken as it is. Only trained routers get a load-balancing loss."
+    ),
+    "qat nvfp4_merge_aware use_onebitllms": KeyRule(
+        advice="Quantisation-aware training in that form isn't here, so the weights may lose more when quantised."
+    ),
+    "use_galore use_apollo use_badam use_adam_mini use_muon optim_config lisa_n_layers": KeyRule(
+        advice="That way to optimise isn't here. Choose among those of --optim, which gives another result."
+    ),
+    "use_dft use_dft_loss use_eaft use_eaft_loss use_asft_loss": KeyRule(
+        advice="sft weighs all tokens alike. Write another loss on the engine."
+    ),
+    "kd_ce_alpha": KeyRule(
+        no_op_values=(0,), advice="distill has no cross-entropy term beside the divergence."
+    ),
+    "kd_alpha kd_normalize_topk kd_online_*": KeyRule(
+        needless="distill learns the teacher's whole distribution"
+    ),
     "accelerate_config num_processes": KeyRule(
         advice="Remove it, and give it to `accelerate launch`. The number of ranks multiplies their batch sizes."
     ),
@@ -314,38 +367,6 @@ _RULES = {
 FOREIGN_KEYS = {key: rule for keys, rule in _RULES.items() for key in keys.split()}
 """The rule of each key, or of each pattern of keys."""
 
-# A key that the file leaves out has this value there, which is not what our default gives.
-TRAINER_DEFAULTS: dict[str, dict[str, object]] = {
-    AXOLOTL: {
-        "num_epochs": 1,
-        "lr_scheduler": "cosine",
-        "micro_batch_size": 1,
-        "sequence_len": 512,
-        "excess_length_strategy": "drop",
-        "val_set_size": 0,
-        "bf16": "auto",
-    },
-    LLAMA_FACTORY: {
-        "finetuning_type": "lora",
-        "lora_rank": 8,
-        "learning_rate": 5e-5,
-        "warmup_steps": 0,
-        "per_device_train_batch_size": 8,
-        "cutoff_len": 2048,
-        "val_size": 0,
-        "bf16": False,
-    },
-    TRL: {
-        "lora_alpha": 32,
-        "lora_dropout": 0.05,
-        "lora_target_modules": ["q_proj", "v_proj"],
-        "warmup_steps": 0,
-        "per_device_train_batch_size": 8,
-        "max_length": 1024,
-        "bf16": True,
-    },
-}
-
 
 def find_key_rule(key: str) -> KeyRule:
     """The rule for a key of another trainer. That of an unknown key is empty."""
@@ -357,6 +378,8 @@ def detect_config_trainer(keys: Collection[str]) -> str | None:
     """The trainer whose config has these keys, or None if it may be one of ours."""
     if "base_model" in keys:
         return AXOLOTL if "datasets" in keys or "pretraining_dataset" in keys else None
+    if "model" in keys and "train_dataset" in keys:
+        return LLAMA_FACTORY_V1
     found = next((name for name, own in _TRAINER_SIGNATURE_KEYS.items() if not own.isdisjoint(keys)), None)
     return found or (TRL if "datasets" in keys and "model_name_or_path" in keys else None)
 
@@ -428,9 +451,9 @@ def _advise_on_training_key(key: str, values: Mapping[str, object]) -> str | Non
         return _HARMLESS
     if key == "stage" and value == "pt":
         return "Remove it if the rows are plain text, which is learned whole. Of others, only answers are learned."
-    if rule.no_op_values and not rule.advice:
+    if rule.no_op_values and not (rule.advice or rule.caution):
         return f"Here it is always {str(rule.no_op_values[0]).lower()}, so removing it changes the run."
-    return rule.advice
+    return rule.advice or rule.caution
 
 
 def _advise_on_method_keys(values: Mapping[str, object]) -> str:
@@ -455,40 +478,3 @@ def _parse_yaml_scalar(value: object) -> object:
         with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
             return value if (typed := yaml.safe_load(value)) is None else typed
     return value
-
-
-class ConfigConversion:
-    """Another trainer's config on its way to ours. Each key leaves `remaining` once, as a flag or as a comment."""
-
-    def __init__(self, path: Path, trainer: str, given: Mapping[str, object]) -> None:
-        self.path = path
-        self.trainer = trainer
-        self.given = {key: value for key, value in given.items() if value is not None}
-        self.remaining: dict[str, Any] = TRAINER_DEFAULTS[trainer] | self.given
-        self.flags: dict[str, Any] = {}
-        self.origins: dict[str, str] = {}
-        self.needless: dict[str, list[str]] = defaultdict(list)
-        self.needless["they are empty"] = [key for key in given if key not in self.remaining]
-        self.cautions: list[str] = []
-        self.unsupported: list[str] = []
-
-    def pop_key(self, key: str, default: object = None) -> Any:
-        return self.remaining.pop(key, default)
-
-    def set_flag(self, flag: str, value: object, *keys: str) -> None:
-        """Set one of our flags, and note the `keys` that its value comes from."""
-        if self.flags.setdefault(flag, value) != value:
-            self.refuse(" and ".join(keys), f"Another key already makes {flag} {self.flags[flag]}. Keep one.")
-        named = [key for key in keys if key in self.given]
-        if named != [flag]:
-            self.origins[flag] = f"from {', '.join(named)}" if named else f"{self.trainer}'s default"
-
-    def drop_keys(self, *keys: str, why: str) -> None:
-        """Leave out keys that don't change what is trained."""
-        for key in keys:
-            self.pop_key(key)
-        self.needless[why] += [key for key in keys if key in self.given]
-
-    def refuse(self, what: str, why: str | None = None) -> None:
-        """List something as unsupported."""
-        self.unsupported.append(f"{what}: {why or 'Nothing here does that.'}")

@@ -4,11 +4,11 @@ import importlib.util
 from pathlib import Path
 
 from qlora_dist.config.flags import split_comma_list
-from qlora_dist.config.foreign_keys import AXOLOTL, ConfigConversion
 from qlora_dist.config.functions import FunctionSpec
 from qlora_dist.config.grpo import GRPO_FLAGS, TRL_REWARDS, GRPOSettings
 from qlora_dist.config.training import LOSS_TYPES
-from qlora_dist.tools.convert_datasets import convert_axolotl_datasets, read_local_rows
+from qlora_dist.tools.convert_axolotl_datasets import convert_axolotl_datasets
+from qlora_dist.tools.convert_job import ConfigConversion, convert_prompt_format, convert_sampling_keys
 
 _TRL_SIGNATURE_KEYS = {*GRPO_FLAGS, "reward_model_name_or_path", "use_vllm"} - {
     "temperature",
@@ -30,15 +30,13 @@ def convert_trl_grpo(job: ConfigConversion) -> None:
     job.set_flag("objective", "grpo", "reward_funcs")
     job.drop_keys("max_length", why=_NOT_READ)
     if "max_prompt_length" in job.remaining:
-        job.cautions.append(
+        job.caution(
             "max_prompt_length is of an older TRL, whose defaults of beta, loss_type and max_completion_length"
             " may differ. Those of TRL 1.20 are taken."
         )
-    if job.remaining.get("use_vllm") and job.remaining.get("vllm_mode", "colocate") == "colocate":
-        _convert_vllm_context(job, "vllm_max_model_length", job.pop_key("vllm_max_model_length"))
     # These are of open-r1's script, which makes a conversation of each row's text.
     is_chat = not job.given.keys().isdisjoint(("dataset_prompt_column", "system_prompt"))
-    _convert_prompt_format(job, job.pop_key("dataset_prompt_column", "prompt"), is_chat=is_chat)
+    convert_prompt_format(job, job.pop_key("dataset_prompt_column", "prompt"), is_chat=is_chat)
     _convert_shared_keys(job, "per_device_train_batch_size")
 
 
@@ -53,12 +51,10 @@ def convert_axolotl_grpo(job: ConfigConversion) -> None:
     job.drop_keys(*unread, why=_NOT_READ)
     if "max_completion_length" not in job.remaining:
         job.refuse("a trl block without max_completion_length", "There it means no limit. Give one.")
-    if job.remaining.get("use_vllm") and job.remaining.get("vllm_mode", "server") == "server":
-        _convert_vllm_context(job, "vllm", job.remaining.get("vllm", {}).get("max_model_len"))
     if "chat_template_kwargs" in job.remaining:
-        job.cautions.append("chat_template_kwargs is obeyed here. Axolotl's GRPO may not have passed it on.")
+        job.caution("chat_template_kwargs is obeyed here. Axolotl's GRPO may not have passed it on.")
     if _has_kl_term(job) and "use_bias_correction_kl" not in job.remaining:
-        job.cautions.append(
+        job.caution(
             "The KL term has use_bias_correction_kl, as in TRL 1.20. In Axolotl's older TRL it is off by default."
         )
     for entry in (*job.remaining.get("datasets", ()), *job.remaining.get("test_datasets", ())):
@@ -69,7 +65,7 @@ def convert_axolotl_grpo(job: ConfigConversion) -> None:
                 " file with no type. The rewards get every column.",
             )
     convert_axolotl_datasets(job)
-    _convert_prompt_format(job, "prompt", is_chat=False)
+    convert_prompt_format(job, "prompt")
     _convert_shared_keys(job, "micro_batch_size")
 
 
@@ -78,33 +74,9 @@ def _lift_trl_block(job: ConfigConversion) -> None:
     for key in sorted(_READ_ONLY_IN_TRL_BLOCK & job.remaining.keys()):
         job.pop_key(key)
         job.refuse(f"{key} outside the trl block", "Axolotl doesn't read it there. Move it, or remove it.")
-    block = {str(key): value for key, value in job.pop_key("trl", {}).items() if value is not None}
-    job.remaining |= block
-    job.given |= block
-    if "beta" in block:
+    job.lift_block(job.pop_key("trl", {}))
+    if "beta" in job.remaining:
         job.drop_keys("rl_beta", why="another key overrides it")
-
-
-def _convert_vllm_context(job: ConfigConversion, key: str, tokens: object) -> None:
-    """Keep the one key of vLLM that changes the completions: its context ends them."""
-    if tokens:
-        job.pop_key(key)
-        job.set_flag("max_length", tokens, key)
-
-
-def _convert_prompt_format(job: ConfigConversion, column: str, *, is_chat: bool) -> None:
-    """They read one column, and give a text no chat template."""
-    job.set_flag("prompt_column", column, "dataset_prompt_column")
-    rows = [next(read_local_rows(Path(it["path"])), {}) for it in job.flags.get("dataset", ())]
-    if is_chat:
-        job.set_flag("prompt_template", "chat", "dataset_prompt_column", "system_prompt")
-    elif any(isinstance(row.get(column), str) for row in rows):
-        job.set_flag("prompt_template", "raw")
-    elif not all(rows):
-        job.cautions.append(
-            f"If the prompts are texts and not messages, add prompt_template: raw. {job.trainer} gives them no"
-            " chat template."
-        )
 
 
 def _has_kl_term(job: ConfigConversion) -> bool:
@@ -120,17 +92,10 @@ def _convert_shared_keys(job: ConfigConversion, micro_batch_key: str) -> None:
         job.drop_keys("use_bias_correction_kl", why="there is no KL term without beta")
     if "tools" not in job.remaining:
         job.drop_keys("max_tool_calling_iterations", why="there are no tools")
-    has_adapter = job.remaining.get("adapter" if job.trainer == AXOLOTL else "use_peft")
-    dropout = float(job.remaining.get("lora_dropout", 0))
-    if has_adapter and dropout and not job.remaining.get("disable_dropout"):
-        job.cautions.append(
-            f"There the adapter trains with a dropout of {dropout}. Here it is off, so that the model that trains"
-            " is the one that sampled."
-        )
-    job.drop_keys("lora_dropout", "disable_dropout", why="dropout is always off in grpo")
+    convert_sampling_keys(job)
     keeps_best = job.remaining.get("load_best_model_at_end") or job.remaining.get("early_stopping_patience")
     if keeps_best and "metric_for_best_model" not in job.remaining:
-        job.cautions.append("The best model is chosen by its held-out reward here, and by its loss there.")
+        job.caution("The best model is chosen by its held-out reward here, and by its loss there.")
 
 
 def _convert_rewards(job: ConfigConversion) -> None:
@@ -160,9 +125,7 @@ def _convert_reward(job: ConfigConversion, name: str) -> str | None:
         return f"{spec.origin}.py:{spec.name}"
     package = spec.origin.partition(".")[0]
     if Path(package).is_dir() or not importlib.util.find_spec(package):
-        caution = f"The rewards' module {package} must be installed, or its folder be in PYTHONPATH."
-        if caution not in job.cautions:
-            job.cautions.append(caution)
+        job.caution(f"The rewards' module {package} must be installed, or its folder be in PYTHONPATH.")
     return f"{spec.origin}:{spec.name}"
 
 
@@ -198,7 +161,7 @@ def _convert_generation_batch(job: ConfigConversion, micro_batch: int) -> None:
     if "batch_size" not in job.remaining:
         # With all three sizes, a run on another number of ranks is refused.
         job.remaining["gradient_accumulation_steps"] = steps
-    job.cautions.append(
+    job.caution(
         f"generation_batch_size is one update on {ranks} rank(s), so run it on as many. On fewer, {job.trainer}"
         " splits it into several updates, which isn't done here."
     )

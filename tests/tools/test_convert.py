@@ -28,6 +28,7 @@ AXOLOTL = {
     "lora_target_linear": True,
     "learning_rate": "1e-4",
 }
+FULL = AXOLOTL | {"adapter": None, "load_in_4bit": None}
 FACTORY = {
     "model_name_or_path": "org/Qwen3-4B",
     "stage": "sft",
@@ -102,8 +103,14 @@ def converted_settings():
             {"quantization": "fp4", "lora_targets": ["all-linear", "gate"]},
         ),
         (FACTORY | {"default_system": "Obey."}, {"system_prompt": "Obey."}),
+        (AXOLOTL | {"sequence_parallel_degree": 2, "micro_batch_size": 4}, {"per_device_batch_size": 2}),
+        (AXOLOTL | {"lr_scheduler": "linear", "cosine_min_lr_ratio": 0.1}, {"lr_scheduler_type": "linear"}),
+        (FULL, {"router_aux_loss_coef": 0}),
+        (FULL | {"model_config": {"output_router_logits": True}}, {"router_aux_loss_coef": None}),
+        (FULL | {"unfrozen_parameters": ["^model.language_model.*", "lm_head"]}, {"lora_r": 0}),
+        (FACTORY | {"finetuning_type": "full", "moe_aux_loss_coef": 0.01}, {"router_aux_loss_coef": 0.01}),
         (AXOLOTL | {"adapter": "lora", "load_in_4bit": False}, {"quantization": "none", "lora_r": 32}),
-        (AXOLOTL | {"adapter": None, "load_in_4bit": None}, {"quantization": "none", "lora_r": 0}),
+        (FULL, {"quantization": "none", "lora_r": 0}),
         (
             AXOLOTL | {"bf16": False, "fp16": True, "batch_size": 8},
             {"dtype": "float16", "gradient_accumulation_steps": 8},
@@ -185,6 +192,56 @@ def test_the_meaning_is_kept_also_where_it_is_their_default(convert, config, mea
     assert {name: ours[name] for name in meaning} == meaning
 
 
+@pytest.mark.parametrize(
+    ("config", "meaning", "check"),
+    [
+        (
+            AXOLOTL | {"context_parallel": {"size": 8, "backend": "ring"}, "gradient_accumulation_steps": 3},
+            {"global_batch_size": 3, "per_device_batch_size": None},
+            "their update on 8 GPUs",
+        ),
+        (
+            AXOLOTL | {"tensor_parallel_size": 2, "dp_shard_size": 4, "dp_replicate_size": 2},
+            {"global_batch_size": 8},
+            "their update on 16 GPUs",
+        ),
+        (
+            FACTORY
+            | {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2, "sequence_parallel": True},
+            {"per_device_batch_size": 2, "sequence_parallel": "auto"},
+            "Megatron",
+        ),
+        (
+            AXOLOTL | {"fp8": True, "fp8_enable_fsdp_float8_all_gather": True},
+            {"dtype": "auto"},
+            "No matmul is in fp8",
+        ),
+        (AXOLOTL | {"streaming": True}, {}, "tokenised whole"),
+        (AXOLOTL | {"chat_template": "qwen3"}, {"chat_template": "qwen3"}, "stands for Axolotl's qwen3"),
+        (AXOLOTL | {"processor_type": "AutoProcessor"}, {"train_vision": False}, "towers are trained too"),
+        (FACTORY | {"packing": True}, {"packing": True}, "attend to each other"),
+        (FULL | {"optimizer": "adamw_bnb_8bit"}, {"strategy": "ddp"}, "each rank holds the whole model"),
+        (
+            AXOLOTL | {"optimizer": "paged_adamw_8bit", "deepspeed": "zero.json"},
+            {"strategy": "fsdp", "deepspeed": None, "max_grad_norm": 0.5},
+            "ZeRO cuts",
+        ),
+    ],
+)
+def test_what_differs_is_said_in_the_file_and_on_the_console(convert, config, meaning, check):
+    Path("zero.json").write_text(json.dumps({"zero_optimization": {"stage": 2}, "gradient_clipping": 0.5}))
+    code, printed, console = convert(config)
+    assert code == 0 and check in console and check in printed
+    ours = converted_settings()
+    assert {name: ours[name] for name in meaning} == meaning
+
+
+def test_a_deepspeed_file_that_the_run_would_refuse_is_unsupported(convert):
+    Path("zero.json").write_text(json.dumps({"optimizer": {"type": "Lamb"}}))
+    code, _, console = convert(AXOLOTL | {"deepspeed": "zero.json"})
+    assert code == 2 and "Lamb" in console
+
+
 def test_every_key_is_named_and_all_that_are_unsupported_at_once(convert):
     odd = {"relora": True, "made_up": 3, "optimizer": "lion", "val_set_size": 100, "plugins": ["a.KDPlugin"]}
     idle = {"flash_attention": True, "wandb_entity": None, "hub_token": "hf_secret", "x\nlora_r: 1": None}
@@ -210,7 +267,12 @@ def test_every_key_is_named_and_all_that_are_unsupported_at_once(convert):
             AXOLOTL | {"datasets": [{"path": "a", "type": "chat_template", "train_on_eos": "all"}]},
             "train_on_eos all",
         ),
-        (AXOLOTL | {"context_parallel_size": 2}, "--global_batch_size"),
+        (AXOLOTL | {"unfrozen_parameters": ["model.language_model.*"]}, "Parts of a model"),
+        (AXOLOTL | {"model_config": {"output_router_logits": True}}, "Only trained routers"),
+        (AXOLOTL | {"qat": {"weight_dtype": "int4"}}, "Quantisation-aware"),
+        (AXOLOTL | {"nf4_backend": "torchao"}, "nf4_backend"),
+        (FACTORY | {"freeze_multi_modal_projector": False}, "freeze_multi_modal_projector"),
+        (FACTORY | {"dataset": None, "export_dir": "merged"}, "qlora-dist merge"),
         (FACTORY | {"dataset": "rows,own", "default_system": "Obey."}, "as own has its own"),
         (FACTORY | {"adapter_name_or_path": "sft,dpo"}, "several adapters"),
         (AXOLOTL | {"default_system_message": "Obey."}, "replaces a row's own"),
