@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import itertools
+import logging
 import math
 import os
 import re
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.flags import ErrorCollector
+from qlora_dist.config.foreign_distill import DISTILLATION_KEYS, translate_distillation
 from qlora_dist.config.foreign_keys import find_key_rule
 from qlora_dist.config.functions import PYTHON_CALLABLE_MARKER
 from qlora_dist.config.grpo import GRPO_FLAGS
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
     from qlora_dist.eval.metrics import MetricFunction
 
+logger = logging.getLogger(__name__)
 
 # These make the run that the object describes, so they count even at its defaults.
 _TAKEN_AT_DEFAULTS = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
@@ -40,6 +43,8 @@ _OBJECTIVE_BY_CONFIG_CLASS = {
     "KTOConfig": "kto",
     "GRPOConfig": "grpo",
     "RewardConfig": "reward",
+    "DistillationConfig": "distill",
+    "GKDConfig": "distill",
 }
 _BATCH_FLAGS = {
     "global_batch_size",
@@ -57,6 +62,7 @@ _OVERRIDDEN_TOGETHER = {
     "save_strategy": ("save_steps",),
     "save_steps": ("save_strategy",),
     "loss_type": ("loss_weights",),
+    "teacher_model": ("teacher_quantization", "teacher_revision"),
 }
 _SEPARATELY_READ_FIELDS = {
     "bf16",
@@ -171,29 +177,8 @@ def _format_flag_values(flags: Mapping[str, object]) -> str:
 def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, object]) -> dict[str, object]:
     """Translate an SFTConfig or the like into flags, but for those that `keywords` give."""
     import torch
-    from transformers import TrainingArguments
 
-    if not isinstance(args, TrainingArguments):
-        raise InputError(
-            f"args is a {type(args).__name__}.", "Give TRL's config object, or each flag as a keyword."
-        )
-    classes = [kind.__name__ for kind in type(args).__mro__]
-    objective = next(
-        (_OBJECTIVE_BY_CONFIG_CLASS[name] for name in classes if name in _OBJECTIVE_BY_CONFIG_CLASS), None
-    )
-    # TRL derives the configs of other methods from these, and at their defaults no field tells them apart.
-    is_other_method = (
-        type(args).__module__.startswith("trl.") and classes[0] not in _OBJECTIVE_BY_CONFIG_CLASS
-    )
-    if is_other_method or (objective is None and type(args) is not TrainingArguments):
-        raise InputError(
-            f"args is a {classes[0]}.",
-            f"Give one of {', '.join(_OBJECTIVE_BY_CONFIG_CLASS)}, or each flag as a keyword.",
-        )
-    if objective and keywords.get("objective", objective) != objective:
-        raise InputError(
-            f"args is a {classes[0]}, and objective is {keywords['objective']}.", "Remove one of them."
-        )
+    objective = _objective_of(args, keywords)
     if args.use_cpu and torch.cuda.is_available():
         raise InputError("args has use_cpu, and there is a GPU.", str(find_key_rule("use_cpu").advice))
     defaults = type(args)(use_cpu=args.use_cpu, bf16=args.bf16, fp16=args.fp16)
@@ -202,8 +187,12 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
     taken = _TAKEN_AT_GRPO_DEFAULTS if objective == "grpo" else _TAKEN_AT_DEFAULTS
     if objective == "grpo":
         _check_grpo_config(vars(args), keywords, faults)
+    read_already = _SEPARATELY_READ_FIELDS
+    if objective == "distill":
+        flags |= _flags_from_distillation_config(vars(args), keywords, faults)
+        read_already = read_already.union(DISTILLATION_KEYS)
     for field in dataclasses.fields(args):
-        if not field.init or field.name in _SEPARATELY_READ_FIELDS:
+        if not field.init or field.name in read_already:
             continue
         name, value = field.name, getattr(args, field.name)
         is_changed = value != getattr(defaults, name)
@@ -225,6 +214,46 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
     flags |= {"objective": objective} if objective else {}
 
     return _drop_overridden_flags(flags, args, keywords)
+
+
+def _objective_of(args: object, keywords: Mapping[str, object]) -> str | None:
+    """The objective that a config object's class names. transformers' own names none."""
+    from transformers import TrainingArguments
+
+    classes = [kind.__name__ for kind in type(args).__mro__]
+    if not isinstance(args, TrainingArguments):
+        raise InputError(f"args is a {classes[0]}.", "Give TRL's config object, or each flag as a keyword.")
+    objective = next(filter(None, map(_OBJECTIVE_BY_CONFIG_CLASS.get, classes)), None)
+    # TRL derives the configs of other methods from these, and at their defaults no field tells them apart.
+    is_other_method = (
+        type(args).__module__.startswith("trl.") and classes[0] not in _OBJECTIVE_BY_CONFIG_CLASS
+    )
+    if is_other_method or (objective is None and type(args) is not TrainingArguments):
+        raise InputError(
+            f"args is a {classes[0]}.",
+            f"Give one of {', '.join(_OBJECTIVE_BY_CONFIG_CLASS)}, or each flag as a keyword.",
+        )
+    if objective and keywords.get("objective", objective) != objective:
+        raise InputError(
+            f"args is a {classes[0]}, and objective is {keywords['objective']}.", "Remove one of them."
+        )
+    return objective
+
+
+def _flags_from_distillation_config(
+    fields: Mapping[str, object], keywords: Mapping[str, object], faults: ErrorCollector
+) -> dict[str, object]:
+    """Translate the teacher, the divergence and the sampling of a DistillationConfig or a GKDConfig."""
+    # What GKD's other fields mean depends on lmbda.
+    given = {**fields, "lmbda": keywords["lmbda"]} if "lmbda" in keywords else fields
+    translated = translate_distillation(given, is_gkd="seq_kd" in fields)
+    for flag, (what, fix) in translated.refusals.items():
+        if flag not in keywords:
+            faults.add(InputError(f"args asks for {what}, which isn't done here.", fix))
+    for flag, text in translated.cautions.items():
+        if flag not in keywords:
+            logger.warning(text)
+    return translated.flags
 
 
 def _check_grpo_config(

@@ -67,7 +67,7 @@ _ONE_BATCH = (
     " Splitting it into several updates isn't done here."
 )
 _PLAIN_SAMPLING = (
-    "grpo samples by --temperature and --top_p alone, so without it other completions are trained on."
+    "Sampling takes --temperature and --top_p alone, so without it other completions are trained on."
 )
 _MIN_LEARNING_RATE = (
     "Use --lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{min_lr_rate: RATIO}'."
@@ -193,7 +193,7 @@ _RULES = {
     use_vllm vllm vllm_* ds3_gather_for_generation cache_implementation use_transformers_paged
     *transformers_continuous_batching* use_data_producer async_prefetch prefetch_depth
     streaming_partial_batch streaming_min_groups
-    """: KeyRule(needless="grpo samples from the model that it trains"),
+    """: KeyRule(needless="the model that is trained samples by itself"),
     "log_completions* log_multimodal log_unique_prompts num_completions_to_print num_generations_eval": KeyRule(
         needless="it changes only what is logged"
     ),

@@ -237,6 +237,8 @@ def convert_llama_factory_v1(job: ConfigConversion, objective: str | None) -> No
     has_pairs = _convert_v1_datasets(job)
     _convert_stage(job, "train_dataset", objective or ("dpo" if has_pairs else "sft"))
     _lift_v1_plugins(job)
+    if "objective" in job.flags and job.remaining.get("lora_dropout"):
+        job.caution("There the adapter trains with its dropout. Here only sft has any.")
     job.set_flag("eval_fraction", 0)
     job.set_flag("overlong", "truncate")
     job.drop_keys("sample_backend", "max_new_tokens", why="only its chat reads it")

@@ -1,14 +1,18 @@
 """Translates the keys of TRL's command line, for `convert`."""
 
+from qlora_dist.config.foreign_distill import DISTILLATION_KEYS, translate_distillation
 from qlora_dist.tools.convert_grpo import convert_trl_grpo, has_grpo_keys
 from qlora_dist.tools.convert_job import (
     ConfigConversion,
     convert_eval_fraction,
     convert_objective,
+    convert_prompt_format,
+    convert_sampling_keys,
     read_first_row,
 )
 
-_TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "grpo": 1e-6, "reward": 1e-4}
+_TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "grpo": 1e-6, "reward": 1e-4, "distill": 1e-6}
+_GKD_KEYS = ("lmbda", "seq_kd", "max_new_tokens", "max_length")
 
 
 def convert_trl(job: ConfigConversion, objective: str | None) -> None:
@@ -19,15 +23,49 @@ def convert_trl(job: ConfigConversion, objective: str | None) -> None:
     convert_eval_fraction(job, "test_split_size")
     row = read_first_row(sources[0]["path"]) if sources else {}
     objective = objective or _guess_objective(job, row)
-    job.remaining.setdefault("learning_rate", _TRL_LEARNING_RATES[objective])
+    # GKD's config is derived from that of sft.
+    is_gkd = objective == "distill" and not job.given.keys().isdisjoint(_GKD_KEYS)
+    job.remaining.setdefault("learning_rate", _TRL_LEARNING_RATES["sft" if is_gkd else objective])
     if objective == "grpo":
         convert_trl_grpo(job)
+    elif objective == "distill":
+        _convert_distillation(job, is_gkd=is_gkd)
     else:
         _convert_trl_with_answers(job, objective, row)
     if job.remaining.get("use_peft") and (tensors := job.pop_key("lora_target_parameters")):
         modules = job.pop_key("lora_target_modules")
         names = [modules] if isinstance(modules, str) else modules
         job.set_flag("lora_targets", names + tensors, "lora_target_modules", "lora_target_parameters")
+
+
+def _convert_distillation(job: ConfigConversion, *, is_gkd: bool) -> None:
+    """Translate the keys of `trl distillation`, or of the script of GKD."""
+    given = {key: job.pop_key(key) for key in DISTILLATION_KEYS if key in job.remaining}
+    translated = translate_distillation(given, is_gkd=is_gkd)
+    origins = {"objective": "teacher_model_name_or_path", "teacher_model": "teacher_model_name_or_path"}
+    origins |= {"max_completion_length": "max_new_tokens"} if is_gkd else {}
+    for flag, value in translated.flags.items():
+        job.set_flag(flag, value, origins.get(flag, flag))
+    for text in translated.cautions.values():
+        job.caution(text)
+    for what, fix in translated.refusals.values():
+        job.refuse(what, fix)
+    if "teacher_model_name_or_path" not in given:
+        job.refuse("a config without teacher_model_name_or_path", "Name the teacher that its script gave.")
+    job.caution(
+        "There the teacher reads the student's tokens. Here it gets each prompt in its own chat template."
+    )
+    if is_gkd:
+        job.remaining.setdefault("disable_dropout", True)
+        job.caution("GKD cuts the start of a row that is longer than max_length. Here that row is dropped.")
+    else:
+        job.drop_keys("max_length", why="their trainer doesn't read it")
+        convert_prompt_format(job, "prompt")
+        if "max_completion_length" not in given:
+            job.caution(
+                "It was taken for a config of `trl distillation`. If it is of GKD, add its lmbda, 0.5."
+            )
+    convert_sampling_keys(job)
 
 
 def _convert_trl_with_answers(job: ConfigConversion, objective: str, row: dict[str, object]) -> None:
@@ -44,6 +82,8 @@ def _convert_trl_with_answers(job: ConfigConversion, objective: str, row: dict[s
 
 def _guess_objective(job: ConfigConversion, row: dict[str, object]) -> str:
     """Guess a TRL config's objective from its keys, and from the data's first row if that is at hand."""
+    if job.given.keys() & {"teacher_model_name_or_path", "lmbda"}:
+        return "distill"
     if has_grpo_keys(job):
         job.caution("It was taken for a config of grpo. Those of rloo, which isn't here, look the same.")
         return "grpo"

@@ -9,7 +9,7 @@ import yaml
 from qlora_dist.cli import run
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.errors import InputError
-from qlora_dist.tools.convert import convert_config_file, format_converted_config
+from tests.tools.converting import convert
 from tests import tiny
 from tests.ranks import command
 
@@ -39,11 +39,6 @@ def working_folder(tmp_path, monkeypatch):
     tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": [{"role": "user", "content": "Hi"}]}])
 
 
-def convert(config, objective=None):
-    Path("theirs.yaml").write_text(yaml.safe_dump(config))
-    job = convert_config_file(Path("theirs.yaml"), objective)
-    Path("ours.yaml").write_text(format_converted_config(job))
-    return job
 
 
 def converted(config):

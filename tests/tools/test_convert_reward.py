@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from qlora_dist.config.parser import settings_from_keywords
-from qlora_dist.tools.convert import convert_config_file, format_converted_config
+from tests.tools.converting import convert
 
 TRL = {"model_name_or_path": "org/model", "dataset_name": "org/pairs", "use_peft": True}
 AXOLOTL = {
@@ -23,11 +23,6 @@ AXOLOTL = {
 FACTORY = {"model_name_or_path": "org/model", "stage": "rm", "dataset": "pairs", "template": "chatml"}
 
 
-def convert(config, objective=None):
-    Path("theirs.yaml").write_text(yaml.safe_dump(config))
-    job = convert_config_file(Path("theirs.yaml"), objective)
-    Path("ours.yaml").write_text(format_converted_config(job))
-    return job
 
 
 @pytest.fixture(autouse=True)

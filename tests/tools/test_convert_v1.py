@@ -7,7 +7,7 @@ import yaml
 
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.data.prepare import prepare_data
-from qlora_dist.tools.convert import convert_config_file, format_converted_config
+from tests.tools import converting
 from tests import tiny
 from tests.data.runs import DATE, Preparer
 
@@ -36,12 +36,7 @@ def convert(keys, row=ALPACA, **entry):
     Path("index.yaml").write_text(
         yaml.safe_dump({"rows": {"path": "rows.jsonl", "source": "local", **entry}})
     )
-    Path("theirs.yaml").write_text(
-        yaml.safe_dump({"model": "org/model", "train_dataset": "index.yaml"} | keys)
-    )
-    job = convert_config_file(Path("theirs.yaml"))
-    Path("ours.yaml").write_text(format_converted_config(job))
-    return job
+    return converting.convert({"model": "org/model", "train_dataset": "index.yaml"} | keys)
 
 
 def converted_settings():
