@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-import yaml
 from peft import LoraConfig
 from trl import DistillationConfig
 from trl.experimental.gkd import GKDConfig
@@ -11,8 +10,8 @@ from trl.experimental.gkd import GKDConfig
 import qlora_dist
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.python_args import ApiCallArguments
-from tests.tools.converting import convert
 from tests import tiny
+from tests.tools.converting import convert
 
 TEACHER = {"teacher_model_name_or_path": "org/teacher"}
 TRL = {"model_name_or_path": "org/model", "dataset_name": "rows.jsonl"}
@@ -33,8 +32,6 @@ KD = {
 def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": [{"role": "user", "content": "Hi"}]}])
-
-
 
 
 def converted_flags():

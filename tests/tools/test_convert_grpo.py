@@ -4,14 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
-import yaml
 
 from qlora_dist.cli import run
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.errors import InputError
-from tests.tools.converting import convert
 from tests import tiny
 from tests.ranks import command
+from tests.tools.converting import convert
 
 TRL = {"model_name_or_path": "org/model", "dataset_name": "rows.jsonl", "reward_funcs": ["accuracy_reward"]}
 REWARDS = """
@@ -37,8 +36,6 @@ def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("rewards.py").write_text(REWARDS)
     tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": [{"role": "user", "content": "Hi"}]}])
-
-
 
 
 def converted(config):

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-import yaml
 
 from qlora_dist.config.parser import settings_from_keywords
 from tests.tools.converting import convert
@@ -21,8 +20,6 @@ AXOLOTL = {
     "learning_rate": 2e-4,
 }
 FACTORY = {"model_name_or_path": "org/model", "stage": "rm", "dataset": "pairs", "template": "chatml"}
-
-
 
 
 @pytest.fixture(autouse=True)

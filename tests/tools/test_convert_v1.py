@@ -7,9 +7,9 @@ import yaml
 
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.data.prepare import prepare_data
-from tests.tools import converting
 from tests import tiny
 from tests.data.runs import DATE, Preparer
+from tests.tools import converting
 
 ALPACA = {"instruction": "Add ", "input": "1 + 1", "output": "2"}
 
