@@ -159,3 +159,9 @@ def test_a_users_deepspeed_file_is_refused_by_key(tmp_path, extra, key):
     (tmp_path / "ds.json").write_text(json.dumps({**OWN, **extra}))
     with pytest.raises(InputError, match=key):
         parse("--deepspeed", tmp_path / "ds.json")
+
+
+def test_a_key_of_stage_3_needs_no_prefix(tmp_path):
+    zero = {"stage": 3, "max_live_parameters": 0, "gather_16bit_weights_on_model_save": True}
+    (path := tmp_path / "zero3.json").write_text(json.dumps({"zero_optimization": zero}))
+    assert read_deepspeed_config(str(path)).engine == {"zero_optimization.stage3_max_live_parameters": 0}

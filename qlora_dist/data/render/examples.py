@@ -309,7 +309,7 @@ def _apply_length_limit(
         return int(learned[end] - learned[min(start + 1, end)])
 
     has_keys = tokens.ids.dtype.kind == "i"
-    records: list[tuple[int, int, int, int, int, bool, bool, int, int, int, float]] = []
+    records: list[tuple[int, ...]] = []
     examples_of = Counter(rows)
     overlong_rows, losing_rows = set(), set()
     keep = np.zeros(len(tokens.ids), bool)
