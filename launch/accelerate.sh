@@ -3,7 +3,7 @@
 #
 #     launch/accelerate.sh fsdp --base_model MODEL --dataset DATA --output_dir OUT
 #
-# A command may follow NAME: sft, which is the default, dpo, kto, grpo or sweep.
+# A command may follow NAME: sft, which is the default, dpo, kto, grpo, reward, distill or sweep.
 # Optional: NPROC_PER_NODE (one for each device), MAX_RESTARTS (3), PYTHON (python3).
 set -uo pipefail
 # shellcheck source=launch/common.sh

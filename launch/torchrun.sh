@@ -3,7 +3,7 @@
 #
 #     launch/torchrun.sh zero3 --base_model MODEL --dataset DATA --output_dir OUT
 #
-# A command may follow NAME: sft, which is the default, dpo, kto, grpo or sweep.
+# A command may follow NAME: sft, which is the default, dpo, kto, grpo, reward, distill or sweep.
 # For many nodes, run the same command on each, with NODES=first,second,... in front.
 # Optional: NODE_RANK (this host's place in NODES), MASTER_PORT, NPROC_PER_NODE (one for each device),
 # MAX_RESTARTS (3), PYTHON (python3).
