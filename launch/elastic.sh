@@ -3,6 +3,7 @@
 #
 #     launch/elastic.sh rendezvous [PORT]
 #
+# Keep its port to a private network: whoever reaches it can run code on the nodes.
 # Then the same command on each node, at any time. The name and the command are those of torchrun.sh:
 #
 #     RENDEZVOUS=HOST[:PORT] NNODES=MIN:MAX JOB_ID=first launch/elastic.sh fsdp --base_model MODEL --dataset DATA
