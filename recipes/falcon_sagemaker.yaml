@@ -1,4 +1,4 @@
-# QLoRA on Falcon 7B as a SageMaker training job, through the entry in launch/. docs/sagemaker.md has the set-up.
+# QLoRA on Falcon 7B as a SageMaker training job, through the entry in launch/. docs/platforms.md has the set-up.
 base_model: tiiuae/falcon-7b
 quantization: nf4
 dtype: bfloat16
