@@ -1,4 +1,8 @@
-"""Continuous batching over a paged KV cache, in which sequences share the pages of their common prefixes."""
+"""Continuous batching over a paged KV cache, in which sequences share the pages of their common prefixes.
+
+transformers' own continuous batching samples a whole batch from one generator, so a sample would depend on its batch.
+Its loop also has no place for a sharded model's ranks to wait for each other.
+"""
 
 import itertools
 import logging
