@@ -21,7 +21,7 @@ from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_init_adapter
-from qlora_dist.engine.teacher import TeacherPlan, has_same_base
+from qlora_dist.engine.teacher import TeacherPlan, has_same_files
 from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer
 from qlora_dist.errors import InputError
 from qlora_dist.eval.user_code import FunctionLoader
@@ -176,7 +176,7 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
 
 def _teacher_file_bytes(teacher: ModelSource, student: ModelSource, lengths: DataLengths) -> int:
     assert lengths.teacher
-    if has_same_base(teacher, student):
+    if has_same_files(teacher, student):
         return 0
     is_prequantized = bool(stored_bnb_quant_type(teacher.config, teacher.settings))
     return weight_file_bytes(lengths.teacher.model, is_prequantized=is_prequantized)
