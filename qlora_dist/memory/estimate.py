@@ -102,20 +102,19 @@ def estimate_memory(sizes: ModelSizes, setup: ParallelSetup, choices: MemoryOpti
         freed = 0 if setup.is_zero else held["gradients"]
         moments["saving"] = {"buffers": saving, "gradients": -freed}
         if setup.traits.wraps_whole_model:
-            moments["loading"] = {"buffers": loading, "gradients": -freed} | {
-                name: -held[name] for name in ("optimizer", "teacher")
-            }
+            later = {name: -held[name] for name in ("optimizer", "teacher")}
+            moments["loading"] = {"buffers": loading, "gradients": -freed} | later
         if not choices.lean and _hidden_state_bytes(sizes, choices) < _REUSED_BELOW:
             activations = moments["the backward pass"]["activations"]
+            if in_pass := moments.get("the teacher's pass"):
+                activations = max(activations, in_pass["activations"] + in_pass.get("dequantized", 0))
             for name, added in moments.items():
-                own = added["activations"] if name == "the teacher's pass" else 0
-                tower = sizes.tower.working_bytes * (name == "the vision tower")
-                added["activations"] = max(own, activations + tower)
+                added["activations"] = activations + sizes.tower.working_bytes * (name == "the vision tower")
         unmade = {"gradients": -freed, "optimizer": 0 if setup.is_zero else -held["optimizer"]}
-        moments["the start-up check"] = {
+        moments["the start-up check"] = unmade | {
             "buffers": sizes.reference_bytes,
             "teacher": -held["teacher"],
-        } | unmade
+        }
         if teacher_loading:
             moments["loading the teacher"] = {"buffers": teacher_loading} | unmade
     elif setup.traits.wraps_whole_model:
