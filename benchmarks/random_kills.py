@@ -51,6 +51,7 @@ _ROWS = {
     "kto": tiny.labelled_answers,
     "grpo": questions,
     "reward": tiny.pairs,
+    "distill": tiny.sums,
 }
 # The most for one run: so 1,000 kills reach every objective under every strategy.
 _KILLS_ON_A_LASTING_DISK, _KILLS_ON_VANISHING_DISKS = 10, 15
@@ -100,7 +101,7 @@ class Campaign:
         for name in ("adapter_model.safetensors", "metrics.jsonl", "result.json"):
             assert self.s3.fs.cat_file(f"{url}/{name}") == (outcome.folder / name).read_bytes(), name
         assert outcome.result["steps"] in self.s3.whole_checkpoints(url)
-        if objective == "grpo":
+        if objective in ("grpo", "distill"):
             assert completions(outcome.folder) == completions(expected.folder)
         self.s3.fs.rm(url, recursive=True)
 
@@ -203,6 +204,11 @@ def tiny_objectives(root: Path) -> dict[str, Flags]:
     own: dict[str, Flags] = {
         "sft": {"per_device_batch_size": 1},
         "grpo": {"reward_funcs": named("letters"), "num_generations": 4, "max_completion_length": 6},
+        "distill": {
+            "teacher_model": tiny.save_tiny_model(root / "teacher", seed=1),
+            "lmbda": 0.5,
+            "max_completion_length": 6,
+        },
     }
     return {
         name: {

@@ -61,6 +61,8 @@ NAMES = {
     "peft.tuners.lora.layer:ParamWrapper.get_delta_factors": ["self", "adapter_name"],
     "peft.utils.other:AuxiliaryTrainingWrapper.enable_adapters": ["self", "enabled"],
     "peft.utils.other:TrainableTokensWrapper": None,
+    "peft.tuners.tuners_utils:BaseTunerLayer._active_adapter": None,
+    "peft.tuners.tuners_utils:BaseTunerLayer._disable_adapters": None,
     "deepspeed.utils.groups:_WORLD_GROUP": None,
     "deepspeed.ops:__compatible_ops__": None,
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer._lazy_init_hp_params_optimizer_state": [
@@ -78,6 +80,7 @@ NAMES = {
 ATTRIBUTES = {
     "openpyxl:Workbook": ["_date_formats", "_timedelta_formats"],
     "torch.distributed.fsdp:FullyShardedDataParallel": ["_handle", "_is_root"],
+    "peft.utils.other:AuxiliaryTrainingWrapper": ["_disable_adapters"],
     "torch.nn:Module": ["_non_persistent_buffers_set"],
     "bitsandbytes.nn:Linear4bit": ["support_avx512bf16_for_cpu"],
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": [

@@ -434,7 +434,9 @@ def read_deepspeed_config(path: str) -> ParsedDeepSpeedConfig:
         prefixed = written.replace("zero_optimization.", "zero_optimization.stage3_")
         key = prefixed if prefixed in {*_DEEPSPEED_PASSTHROUGH_KEYS, *_DEEPSPEED_NO_OP_VALUES} else written
         if isinstance(value, str) and value.lower() in ("true", "false"):
-            faults.add(InputError(f"`{written}` in {path} is text: {json.dumps(value)}.", "Remove the quotes."))
+            faults.add(
+                InputError(f"`{written}` in {path} is text: {json.dumps(value)}.", "Remove the quotes.")
+            )
             continue
         is_idle = key.startswith("fp16.") and values.get("fp16.enabled") is not True
         if (

@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import torch.nn.functional as F
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
@@ -49,7 +50,8 @@ def as_frozen_loras(meta_model: MetaModel) -> dict[str, FrozenLora] | None:
 class AdapterSwitch:
     """For passes with no gradient, which may come between two micro-batches of an update.
 
-    peft's own `disable_adapter` would reshard FSDP's gathered blocks, and walks the whole model several times.
+    It sets peft's two flags of each layer itself. peft's calls would also freeze the idle adapter, which FSDP and
+    DeepSpeed take for a change of the model, reshard gathered blocks, and walk the whole model several times.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -62,46 +64,42 @@ class AdapterSwitch:
     @contextlib.contextmanager
     def replaced_by(self, frozen: Mapping[str, FrozenLora]) -> Iterator[None]:
         """With no layers, the base runs alone. Each of those named must be among `plain_lora_layers`."""
-        replaced = {self._model.get_submodule(name): it for name, it in frozen.items()}
+        replaced = {cast(lora.Linear, self._model.get_submodule(name)): it for name, it in frozen.items()}
         others = [layer for layer in self._layers if layer not in replaced]
+        for layer, weights in replaced.items():
+            _add_frozen_adapter(layer, weights)
+        for other in others:
+            other._disable_adapters = True
+        self.is_switched = True
         try:
-            with self._keeping_requires_grad():
-                for layer in others:
-                    layer.enable_adapters(False)
-                for layer, weights in replaced.items():
-                    _add_frozen_adapter(layer, weights)
-            self.is_switched = True
             yield
         finally:
             self.is_switched = False
-            with self._keeping_requires_grad():
-                for layer in others:
-                    layer.enable_adapters(True)
-                for layer in replaced:
-                    _remove_frozen_adapter(layer)
+            for other in others:
+                other._disable_adapters = False
+            for layer in replaced:
+                _remove_frozen_adapter(layer)
 
-    @contextlib.contextmanager
-    def _keeping_requires_grad(self) -> Iterator[None]:
-        """peft freezes an idle adapter, which FSDP and DeepSpeed would take for a change of the model."""
-        before = {tensor: tensor.requires_grad for tensor in self._model.parameters()}
-        yield
-        for tensor, is_trained in before.items():
-            tensor.requires_grad_(is_trained)
+
+class _FrozenLinear(nn.Module):
+    """Its weight is no parameter, which ZeRO-3 would try to gather."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.linear(inputs, self.weight)
 
 
 def _add_frozen_adapter(layer: lora.Linear, weights: FrozenLora) -> None:
-    for modules, weight in ((layer.lora_A, weights.down), (layer.lora_B, weights.up)):
-        modules[_FROZEN_NAME] = linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-        # No parameter, which ZeRO-3 would try to gather.
-        del linear.weight
-        vars(linear)["weight"] = weight
+    layer.lora_A[_FROZEN_NAME], layer.lora_B[_FROZEN_NAME] = map(_FrozenLinear, (weights.down, weights.up))
     layer.lora_dropout[_FROZEN_NAME] = nn.Identity()
     layer.scaling[_FROZEN_NAME], layer.use_dora[_FROZEN_NAME] = weights.scale, False
-    layer.set_adapter(_FROZEN_NAME)
+    layer._active_adapter = [_FROZEN_NAME]
 
 
 def _remove_frozen_adapter(layer: lora.Linear) -> None:
-    layer.set_adapter(ADAPTER_NAME)
+    layer._active_adapter = [ADAPTER_NAME]
     for by_adapter in (layer.lora_A, layer.lora_B, layer.lora_dropout, layer.scaling, layer.use_dora):
-        if _FROZEN_NAME in by_adapter:
-            del by_adapter[_FROZEN_NAME]
+        del by_adapter[_FROZEN_NAME]

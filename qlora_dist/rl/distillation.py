@@ -94,6 +94,7 @@ class Distillation:
     model: InferenceModel
     plan: TeacherPlan
     prompts: TeacherPrompts
+    trains: bool
 
     @classmethod
     def prepare(
@@ -116,11 +117,12 @@ class Distillation:
             prompts = TeacherPrompts.prepare(teacher, settings.data, data)
         quantization = settings.distill.teacher_quantization or teacher.quantization
         plan = TeacherPlan.of(teacher, quantization, student, student_model, loadable=loadable)
-        distillation = cls(settings, data, teacher, plan, prompts)
-        distillation._check_teachers_context()
-        if student.trained:
-            distillation._refuse_own_copy()
-        return distillation
+        return cls(settings, data, teacher, plan, prompts, trains=bool(student.trained))
+
+    def __post_init__(self) -> None:
+        self._check_teachers_context()
+        if self.trains:
+            self._refuse_own_copy()
 
     def open_weights(self) -> str:
         """Downloads the teacher. Returns the fingerprint of its weights and its prompts. All ranks call this."""
