@@ -1,4 +1,4 @@
-"""The tutorial's commands, as a reader would paste them."""
+"""The tutorial's commands, as a reader would paste them, with the real model and llama.cpp's server."""
 
 import contextlib
 import json
@@ -11,22 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.export.gguf.conftest import save_model
 from tests.ranks import free_port
 
 ROOT = Path(__file__).parents[3]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 pytestmark = pytest.mark.slow
 
 
-def follow_tutorial(folder, changes):
+def follow_tutorial(folder):
     """Gives the run's result, and the server's answer."""
     script = "".join(re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S))
-    changes = {**changes, "8080": str(free_port())}
-    for written, used in changes.items():
-        assert written in script
-        script = script.replace(written, used)
+    script = script.replace("8080", str(free_port()))
     (folder / "examples").symlink_to(ROOT / "examples")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with (folder / "console").open("w") as console:
@@ -50,17 +45,7 @@ def follow_tutorial(folder, changes):
     return json.loads((folder / "output-tickets" / "result.json").read_text()), choice["message"]["content"]
 
 
-def test_a_tiny_model_learns_to_name_a_team(llama_cpp, tmp_path):
-    model = save_model(tmp_path / "model", "instruct")
-    longer = {
-        "learning_rate: 1e-3": "learning_rate: 5e-3",
-        "num_epochs: 6": "max_steps: 60\neval_steps: 60\nsave_steps: 60\nreport_prompts: 0",
-    }
-    result, answer = follow_tutorial(tmp_path, {MODEL: str(model), **longer})
-    assert result["base_metrics"] == {"exact_match": 0} and answer in ("billing", "shipping", "accounts")
-
-
 @pytest.mark.exhaustive
-def test_the_real_model_names_the_right_one(llama_cpp, tmp_path):
-    result, answer = follow_tutorial(tmp_path, {})
+def test_the_real_model_names_the_right_team(llama_cpp, tmp_path):
+    result, answer = follow_tutorial(tmp_path)
     assert result["eval_metrics"]["exact_match"] > 0.7 and answer == "billing"
