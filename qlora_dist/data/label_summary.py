@@ -25,7 +25,7 @@ def format_label_summary(labels: dict[str, Any] | None) -> list[str]:
         return []
     counts = list(labels["train"].items())
     (commonest, most), (rarest, fewest) = counts[0], counts[-1]
-    held_out = f"; {len(labels['eval']):,} held out" if labels["eval"] else ""
+    held_out = f"; {len(labels['eval']):,} labels are in the held-out rows" if labels["eval"] else ""
     return [
         f"Labels: {len(counts):,}, from {most:,} rows of {commonest!r} to {fewest:,} of {rarest!r}{held_out}"
     ]
