@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from qlora_dist.config.parser import ParsedSettings
     from qlora_dist.eval.metrics import MetricFunction
+    from qlora_dist.eval.task_scores import TaskEvaluation
     from qlora_dist.export.merge import MergeResult
     from qlora_dist.tools.evaluate import Evaluation
     from qlora_dist.tools.generate import GeneratedAnswer
@@ -57,8 +58,10 @@ def finetune(
         )
 
 
-def evaluate(adapter: PathLike | None = None, dataset: object = None, **flags: object) -> "Evaluation":
-    """Measure as `qlora-dist evaluate` does. The result has the fields of its JSON."""
+def evaluate(
+    adapter: PathLike | None = None, dataset: object = None, **flags: object
+) -> "Evaluation | TaskEvaluation":
+    """Measure as `qlora-dist evaluate` does, on a data set or on `tasks`. The result has the fields of its JSON."""
     from qlora_dist.config.commands import EvaluateSettings
     from qlora_dist.python_args import ApiCallArguments
 
@@ -135,13 +138,15 @@ def train(
 def measure(
     parse: Callable[[Mapping[str, object], bool], "ParsedSettings"],
     functions: Mapping[str, "MetricFunction"] | None = None,
-) -> tuple["Evaluation", "ParsedSettings"]:
+) -> tuple["Evaluation | TaskEvaluation", "ParsedSettings"]:
     """Internal: evaluate. `parse` takes defaults, and whether this is the second and last time that it is called."""
     # The flags name the model, and the model's run then supplies defaults for them.
     first = parse({"base_model": "", "dataset": _NOT_GIVEN}, False)
     model, data = first.settings.model, first.settings.data
-    if data.dataset == _NOT_GIVEN and data.eval_dataset is None:
-        raise InputError("There is no data.", "Give --dataset.")
+    if first.extra.tasks:
+        first.extra.check_with(first.given)
+    elif data.dataset == _NOT_GIVEN and data.eval_dataset is None:
+        raise InputError("There is no data.", "Give --dataset, or --tasks.")
     launch.refuse_unconnected_processes()
     with quiet_imports():
         from qlora_dist.distributed.ranks import init_distributed_ranks
@@ -154,6 +159,15 @@ def measure(
             subject = open_inference_model(
                 first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
             )
+        if first.extra.tasks:
+            with quiet_imports():
+                from qlora_dist.tools.evaluate_tasks import run_task_evaluation
+
+            located = {"base_model": subject.source.settings.base_model, "quantization": subject.quantization}
+            parsed = parse({**located, "dataset": _NOT_GIVEN}, True)
+            for note in parsed.notes:
+                logger.info(note)
+            return run_task_evaluation(subject, parsed.settings, parsed.extra, ranks), parsed
         defaults = inherited_flags(
             subject, first.settings.objective.objective if "objective" in first.given else None
         )

@@ -40,6 +40,7 @@ from qlora_dist.config.parser import (
 )
 from qlora_dist.config.serving import ChatSettings, ConversationSettings, ServeSettings
 from qlora_dist.errors import ExitCode, InputError
+from qlora_dist.eval.task_scores import TaskEvaluation
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.host_memory import prefer_huge_pages
 from qlora_dist.runtime.launch import StopListener, unwinding_on_sigterm
@@ -288,7 +289,8 @@ def _require_single_process(command: str) -> None:
 def evaluate_command(argv: list[str]) -> int:
     description = (
         "Measure loss, perplexity and scores of a base model, an adapter or a merged model: on the held-out data if"
-        " there is any, else on --dataset. Takes the flags of sft; those that only steer training have no effect."
+        " there is any, else on --dataset; or on --tasks of lm-evaluation-harness, beside its base."
+        " Takes the flags of sft; those that only steer training have no effect."
     )
     parse = functools.partial(
         parse_settings, command="evaluate", description=description, extra=EvaluateSettings
@@ -297,6 +299,12 @@ def evaluate_command(argv: list[str]) -> int:
     result, parsed = measure(
         lambda defaults, is_final: parse(argv if is_final else silent, defaults=defaults)
     )
+    if isinstance(result, TaskEvaluation):
+        if launch.rank() == 0:
+            print(
+                json.dumps(result.to_json()) if parsed.extra.json else escape_control_chars(result.to_text())
+            )
+        return ExitCode.FINISHED
     if launch.rank() == 0:
         print(_format_evaluation_json(result) if parsed.extra.json else _format_evaluation_text(result))
     if not math.isfinite(result.eval_loss):
@@ -464,7 +472,10 @@ COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "export": (export_command, "write a GGUF file and an Ollama Modelfile, and check them in llama.cpp"),
     "convert": (convert_command, "print a config of Axolotl, LLaMA-Factory or TRL as ours"),
     "rename": (rename_command, "copy an adapter under the names that its base's own class has"),
-    "evaluate": (evaluate_command, "measure loss, perplexity and scores on a data set"),
+    "evaluate": (
+        evaluate_command,
+        "measure loss, perplexity and scores on a data set, or on public benchmarks",
+    ),
     "generate": (generate_command, "complete prompts with the run's own template"),
     "serve": (serve_command, "serve OpenAI's API over the model as it was trained"),
     "chat": (chat_command, "talk to the model in the terminal, with and without its adapter"),

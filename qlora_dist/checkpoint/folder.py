@@ -49,6 +49,8 @@ START_AFRESH_HINT = "add --resume never, which moves the earlier run aside, or g
 
 RESULT_FILE = "result.json"
 COMPLETIONS_FILE = "completions.jsonl"
+TASK_SCORES_FILE = "task_scores.json"
+LOCK_FILE = ".lock"
 LAST_BATCH_FILE = ".last_batch.json"
 MERGED_FOLDER = "merged"
 BEST_FOLDER = "best"
@@ -60,6 +62,7 @@ RUN_FILES = (
     "metrics.jsonl",
     "report.html",
     "predictions.jsonl",
+    TASK_SCORES_FILE,
     "reference.npz",
     LAST_BATCH_FILE,
     "logs/rank-*.log",
@@ -201,12 +204,12 @@ def lock_run_folder(
             folder = RunFolder(path, ranks, first_rank_on_each_disk(path, ranks), inputs or {})
             if folder.is_writer:
                 # The system releases this lock when its process ends, however it ends.
-                stack.enter_context(FileLock(path / ".lock", timeout=_LOCK_WAIT_SECONDS))
+                stack.enter_context(FileLock(path / LOCK_FILE, timeout=_LOCK_WAIT_SECONDS))
         except Timeout:
             raise InputError(
                 f"Another job is writing to {path}.",
                 f"Give another --output_dir, or stop that job with `touch {path / 'STOP'}`."
-                f" If it is dead, this file system has no real locks: remove {path / '.lock'}.",
+                f" If it is dead, this file system has no real locks: remove {path / LOCK_FILE}.",
             ) from None
         except OSError as error:
             if error.errno not in _UNWRITABLE_ERRNOS:

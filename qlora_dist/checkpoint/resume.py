@@ -26,6 +26,7 @@ from qlora_dist.checkpoint.folder import (
     RESULT_FILE,
     RUN_FILES,
     START_AFRESH_HINT,
+    TASK_SCORES_FILE,
     RunFolder,
     adapter_digest,
     find_damage_to_model,
@@ -62,7 +63,7 @@ logger = logging.getLogger(__name__)
 
 RESUME_FIX = f"To train, {START_AFRESH_HINT}."
 _ABSENT = "absent"
-_MODEL_RESULT_FILES = (METRICS_FILE, "report.html", "predictions.jsonl")
+_MODEL_RESULT_FILES = (METRICS_FILE, "report.html", "predictions.jsonl", TASK_SCORES_FILE)
 RUN_LENGTH_FLAGS = ("num_epochs", "max_steps", "early_stopping_patience")
 """Those that --extend may change."""
 

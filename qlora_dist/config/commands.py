@@ -15,6 +15,7 @@ from qlora_dist.config.data import FILE_READING_FLAGS, DatasetSources
 from qlora_dist.config.flags import REQUIRED, flag, require_at_least, require_positive
 from qlora_dist.config.model import PrequantizedFormat
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, EvaluationSettings, Settings
+from qlora_dist.config.tasks import TaskSettings
 from qlora_dist.errors import InputError
 
 _ADAPTER_HELP = "A run's output_dir or remote_dir, one of its checkpoints, or a folder that peft saved."
@@ -67,7 +68,7 @@ class DoctorSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings:
+class EvaluateSettings(TaskSettings):
     """Evaluate"""
 
     adapter: str | None = flag(
@@ -78,7 +79,7 @@ class EvaluateSettings:
     )
     predictions: str | None = flag(
         None,
-        "With eval_metric, write each row with its completion and scores to this new file.",
+        "With eval_metric or tasks, write each row with its completion and scores to this new file.",
         is_path=True,
     )
     json: bool = flag(False, "Print one JSON object.")

@@ -72,7 +72,7 @@ class SequenceParallelGroup:
 
     def join(self, own: Tensor, places: Tensor, count: int) -> Tensor:
         """Merge all ranks' values, each at its place among `count`. Only this rank's own get a gradient here."""
-        spread = own.new_zeros(count).index_copy(0, places, own)
+        spread = own.new_zeros(count, *own.shape[1:]).index_copy(0, places, own)
         total = spread.detach().clone()
         if count:
             with self._waits.timing():

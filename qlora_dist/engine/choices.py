@@ -34,8 +34,21 @@ def choice_probabilities(
     engine: EngineCore, prompts: Sequence[ChoicePrompt], before_pass: BeforePass = lambda: None
 ) -> list[np.ndarray]:
     """For each prompt, the probability of each choice's tokens, normalised over its choices. All ranks call this."""
-    shares = _shares_prompt(engine.plan, prompts)
-    found = []
+    return [
+        torch.from_numpy(np.array([it.sum() for it in choices])).softmax(0).numpy()
+        for choices in choice_log_probs(engine, prompts, before_pass)
+    ]
+
+
+def choice_log_probs(
+    engine: EngineCore,
+    prompts: Sequence[ChoicePrompt],
+    before_pass: BeforePass,
+    *,
+    marks_greedy: bool = False,
+) -> Iterator[list[np.ndarray]]:
+    """Yields for each prompt its choices' tokens' log-probabilities, as `EngineCore.log_probs` gives them."""
+    shares = bool(prompts) and _shares_prompt(engine.plan, prompts)
     for portion in _portions(prompts, engine.ranks.world_size):
         # With no gradient a token takes far less memory. The limit holds the longest example, so a prompt
         # is at most half of any pass.
@@ -47,15 +60,13 @@ def choice_probabilities(
             for group in _tries(prompt.ids, [prompt.choices[place] for place in order], most)
         ]
         with engine.model.base_matmul.exact():
-            log_probs = torch.cat(engine.log_probs(groups, before_pass)).double().numpy()
-        start = 0
+            by_group = engine.log_probs(groups, before_pass, marks_greedy=marks_greedy)
+        log_probs, start = torch.cat(by_group).double().numpy(), 0
         for prompt, order in zip(portion, orders, strict=True):
-            bounds = start + np.cumsum([0, *(len(prompt.choices[place]) for place in order)])
-            scores = np.empty(len(order))
-            scores[order] = np.add.reduceat(log_probs[: bounds[-1]], bounds[:-1])
-            found.append(torch.from_numpy(scores).softmax(0).numpy())
-            start = bounds[-1]
-    return found
+            found = {}
+            for place in order:
+                found[place] = log_probs[start : (start := start + len(prompt.choices[place]))]
+            yield [found[place] for place in range(len(order))]
 
 
 def lengths_for_choices(

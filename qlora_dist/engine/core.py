@@ -147,16 +147,25 @@ class EngineCore:
 
     @torch.no_grad()
     def log_probs(
-        self, groups: Sequence[ExampleGroup], before_pass: BeforePass = lambda: None, temperature: float = 1.0
+        self,
+        groups: Sequence[ExampleGroup],
+        before_pass: BeforePass = lambda: None,
+        temperature: float = 1.0,
+        *,
+        marks_greedy: bool = False,
     ) -> list[Tensor]:
-        """For each group, its supervised tokens' log-probabilities, with no gradient and on the host."""
+        """For each group, its supervised tokens' log-probabilities, with no gradient and on the host.
+
+        `marks_greedy` adds a second column, which is 1 where the token is the likeliest.
+        """
         self.model.eval()
         self._replicas.clear()
         own: dict[int, np.ndarray] = {}
         together = _GROUPS_SPLIT_TOGETHER * self.ranks.world_size
 
         def score(positions: list[int]) -> None:
-            log_probs = self._forward([groups[it] for it in positions], temperature=temperature).cpu().numpy()
+            batch = [groups[it] for it in positions]
+            log_probs = self._forward(batch, temperature=temperature, marks_greedy=marks_greedy).cpu().numpy()
             ends = np.cumsum([groups[position].supervised for position in positions], dtype=int)
             own.update(zip(positions, np.split(log_probs, ends), strict=False))
 
@@ -367,12 +376,14 @@ class EngineCore:
         has_uniform_token_weights: bool = False,
         noise_seeds: Sequence[int] = (),
         temperature: float = 1.0,
+        marks_greedy: bool = False,
     ) -> Tensor:
         batch = MicroBatch(
             [example for group in groups for example in group.examples],
             loss_chunk_tokens=self.plan.step.memory_plan.choices.loss_chunk_tokens,
             share_prefixes=self.shares_prefixes,
             as_trie=any(group.is_trie for group in groups),
+            marks_greedy=marks_greedy,
             has_uniform_token_weights=has_uniform_token_weights,
             noise_alpha=self.plan.settings.optimizer.neftune_noise_alpha or 0.0,
             noise_seeds=noise_seeds,

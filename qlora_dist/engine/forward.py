@@ -18,6 +18,7 @@ from qlora_dist.distributed.sequence_parallel import SequenceParallelGroup
 from qlora_dist.errors import InputError
 from qlora_dist.generation.padded import PaddedDecodeBatch
 from qlora_dist.kernels.attention import MaterializeKVHeadsMode, to_device
+from qlora_dist.kernels.greedy_head import log_probs_and_greedy
 from qlora_dist.kernels.head import LMHeadOptions
 from qlora_dist.kernels.kv_cache import PagedBatch
 from qlora_dist.kernels.lora import StackedLoraCache
@@ -163,6 +164,7 @@ class MicroBatch:
         loss_chunk_tokens: int,
         share_prefixes: bool = False,
         as_trie: bool = False,
+        marks_greedy: bool = False,
         has_uniform_token_weights: bool = False,
         noise_alpha: float = 0.0,
         noise_seeds: Sequence[int] = (),
@@ -172,6 +174,7 @@ class MicroBatch:
         self.loss_chunk_tokens = loss_chunk_tokens
         self.share_prefixes = share_prefixes
         self.as_trie = as_trie
+        self.marks_greedy = marks_greedy
         self.has_uniform_token_weights = has_uniform_token_weights
         self.noise_alpha = noise_alpha
         self.noise_seeds = noise_seeds
@@ -302,6 +305,8 @@ class LogProbModel(nn.Module):
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
             logits = logits.index_select(0, rows.predict_from).float()
             logits = logits if batch.temperature == 1 else logits / batch.temperature
+            if batch.marks_greedy:
+                return log_probs_and_greedy(logits, rows.targets)
             return -F.cross_entropy(logits, rows.targets, reduction="none")
         hidden, curve, _ = forward_without_lm_head(self.model, self._head_name, **inputs, use_cache=False)
         predicting = hidden.flatten(0, 1).index_select(0, rows.predict_from)
@@ -314,6 +319,7 @@ class LogProbModel(nn.Module):
             weighs_alike,
             softmax=choose_cross_entropy_kernel(predicting, self._kernels),
             may_stream=predicting.is_cpu and Kernel.STREAMED_HEAD in self._kernels,
+            marks_greedy=batch.marks_greedy,
         )
         return unwrap_peft(self.model).get_output_embeddings()(predicting, options, rows.targets)
 

@@ -42,7 +42,7 @@ from qlora_dist.runtime.logs import escape_control_chars
 logger = logging.getLogger(__name__)
 
 # Below this, neither of the intervals covers what it says.
-_MIN_ROWS_FOR_INTERVAL = 10
+MIN_ROWS_FOR_INTERVAL = 10
 
 PREDICTIONS_FILE = "predictions.jsonl"
 
@@ -249,7 +249,7 @@ class PairedScoreComparison:
         rose = sum(change > 0 for change in changes)
         fell = sum(change < 0 for change in changes)
         interval = None
-        if len(changes) >= _MIN_ROWS_FOR_INTERVAL:
+        if len(changes) >= MIN_ROWS_FOR_INTERVAL:
             is_right_or_wrong = {*before, *after} <= {0, 1}
             interval = (
                 _bonett_price_interval(rose, fell, len(changes))

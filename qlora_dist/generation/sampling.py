@@ -44,6 +44,8 @@ class Request:
     """How many of the likeliest tokens `top_log_probs` gets at each place."""
     is_policy: bool = False
     """Whether `log_probs` are at the temperature, as a policy gradient needs them, and `entropies` are kept."""
+    is_complete: Callable[[Sequence[int]], bool] | None = None
+    """Says of the completion so far whether to end it there, as at a stop string. It then counts as aborted."""
     token_ids: list[int] = field(default_factory=list)
     """With the stop token, if one came."""
     log_probs: list[float] = field(default_factory=list)
@@ -151,6 +153,8 @@ class Sampler:
                 request.finish_reason = (
                     "stop" if token in stops else None if request.tokens_left else "length"
                 )
+                if token not in stops and request.is_complete and request.is_complete(request.token_ids):
+                    request.finish_reason = "abort"
 
     def _keep_top_p(self, logits: Tensor) -> Tensor:
         """Keeps each row's likeliest tokens that together have its top_p."""

@@ -73,6 +73,8 @@ class LMHeadOptions:
     """Without one, torch's operations work on a float32 copy of the logits."""
     may_stream: bool = False
     """Whether a frozen head with no bias, trainable rows or soft cap runs in slices of the vocabulary."""
+    marks_greedy: bool = False
+    """Whether each log-probability comes with a mark that says if its token is the likeliest. It has no gradient."""
 
 
 def head_log_probs(hidden: Tensor, targets: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> Tensor:
@@ -110,6 +112,23 @@ def head_logits(hidden: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> 
         if head.rows is not None:
             logits[:, head.row_ids] = hidden.float() @ head.rows.T
         return _scale_and_cap(logits if head.bias is None else logits + head.bias, options)
+
+
+def streamed_logits(
+    hidden: Tensor, head: LMHeadWeights, options: LMHeadOptions
+) -> Iterator[tuple[slice, int, Tensor]]:
+    """Yield a range of tokens, the first of a range of token ids, and that tile of the float32 logits."""
+    inputs = hidden.to(options.dtype)
+    for chunk, ids, rows in _vocabulary_tiles(head, len(hidden), options.dtype):
+        logits = matmul(inputs[chunk], rows.T).float()
+        if head.rows is not None and head.row_ids is not None:
+            inside = (ids.start <= head.row_ids) & (head.row_ids < ids.stop)
+            logits[:, head.row_ids[inside] - ids.start] = hidden[chunk].float() @ head.rows[inside].float().T
+        yield (
+            chunk,
+            ids.start,
+            _scale_and_cap(logits if head.bias is None else logits + head.bias[ids], options),
+        )
 
 
 def cross_entropy_in_place(logits: Tensor, targets: Tensor, options: LMHeadOptions) -> Tensor:

@@ -19,6 +19,7 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
 
 from qlora_dist.kernels.attention import to_device
+from qlora_dist.kernels.greedy_head import head_log_probs_and_greedy
 from qlora_dist.kernels.head import LMHeadOptions, LMHeadWeights, VocabShards, head_log_probs, head_logits
 from qlora_dist.kernels.layers import Activation, rms_norm
 from qlora_dist.kernels.lora import LoraWeights, StackedLoraCache, gated_mlp, lora_linear, lora_linears
@@ -348,6 +349,8 @@ def _lm_head_forward(
     head = LMHeadWeights(layer.weight, layer.bias, rows, row_ids, vars(layer).get("table"))
     if targets is None:
         return head_logits(hidden, head, options)
+    if options.marks_greedy:
+        return head_log_probs_and_greedy(hidden, targets, head, options)
     return head_log_probs(hidden, targets, head, options)
 
 
