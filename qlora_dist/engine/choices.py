@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from qlora_dist.data.cache import IGNORE_LABEL, Example
 from qlora_dist.data.render.choices import ChoicePrompt
 from qlora_dist.engine.core import BeforePass, EngineCore
 from qlora_dist.engine.plan import EnginePlan
+from qlora_dist.kernels.head import HeadFunction
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.losses.base import ExampleGroup
 from qlora_dist.memory.planner import DataLengths
@@ -44,10 +45,9 @@ def choice_log_probs(
     engine: EngineCore,
     prompts: Sequence[ChoicePrompt],
     before_pass: BeforePass,
-    *,
-    marks_greedy: bool = False,
+    head_function: Callable[[Sequence[ExampleGroup]], HeadFunction | None] = lambda _: None,
 ) -> Iterator[list[np.ndarray]]:
-    """Yields for each prompt its choices' tokens' log-probabilities, as `EngineCore.log_probs` gives them."""
+    """Yields for each prompt its choices' tokens' log-probabilities, or what `head_function` gives."""
     shares = bool(prompts) and _shares_prompt(engine.plan, prompts)
     for portion in _portions(prompts, engine.ranks.world_size):
         # With no gradient a token takes far less memory. The limit holds the longest example, so a prompt
@@ -60,7 +60,7 @@ def choice_log_probs(
             for group in _tries(prompt.ids, [prompt.choices[place] for place in order], most)
         ]
         with engine.model.base_matmul.exact():
-            by_group = engine.log_probs(groups, before_pass, marks_greedy=marks_greedy)
+            by_group = engine.log_probs(groups, before_pass, head_function=head_function)
         log_probs, start = torch.cat(by_group).double().numpy(), 0
         for prompt, order in zip(portion, orders, strict=True):
             found = {}

@@ -8,21 +8,32 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from qlora_dist.data.batch import DUMMY_EXAMPLE
+from qlora_dist.data.cache import IGNORE_LABEL
 from qlora_dist.engine.choices import choice_log_probs
 from qlora_dist.engine.core import BeforePass, EngineCore
 from qlora_dist.errors import InputError
 from qlora_dist.eval.task_requests import GenerationRequest, TaskAnswers, TaskRequests
 from qlora_dist.generation.sampling import Request, sample_seeds
 from qlora_dist.kernels.attention import to_device
+from qlora_dist.kernels.greedy_head import LogProbsAndGreedy
+from qlora_dist.losses.base import ExampleGroup
 
 
 def answer_tasks(
     engine: EngineCore, requests: TaskRequests, tokenizer: PreTrainedTokenizerBase, before_pass: BeforePass
 ) -> TaskAnswers:
     """Scores the continuations, and completes the prompts. A base and its adapter get the same random numbers."""
+
+    def head_function(groups: Sequence[ExampleGroup]) -> LogProbsAndGreedy:
+        labels = np.concatenate(
+            [DUMMY_EXAMPLE.labels, *(it.labels for group in groups for it in group.examples)]
+        )
+        return LogProbsAndGreedy(to_device(labels[labels != IGNORE_LABEL], engine.ranks.device.torch))
+
     scored = [
         [(float(it[:, 0].sum()), bool(it[:, 1].all())) for it in choices]
-        for choices in choice_log_probs(engine, requests.scored, before_pass, marks_greedy=True)
+        for choices in choice_log_probs(engine, requests.scored, before_pass, head_function)
     ]
     seeds = sample_seeds(engine.plan.settings.optimizer.seed, (it.prompt for it in requests.generated))
     completed = engine.sample(

@@ -19,7 +19,6 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
 
 from qlora_dist.kernels.attention import to_device
-from qlora_dist.kernels.greedy_head import head_log_probs_and_greedy
 from qlora_dist.kernels.head import LMHeadOptions, LMHeadWeights, VocabShards, head_log_probs, head_logits
 from qlora_dist.kernels.layers import Activation, rms_norm
 from qlora_dist.kernels.lora import LoraWeights, StackedLoraCache, gated_mlp, lora_linear, lora_linears
@@ -339,9 +338,9 @@ def _lm_head_forward(
     module: nn.Linear | TrainableTokensWrapper,
     hidden: Tensor,
     options: LMHeadOptions,
-    targets: Tensor | None = None,
+    targets: Tensor | Callable[[Tensor, LMHeadWeights, LMHeadOptions], Tensor] | None = None,
 ) -> Tensor:
-    """Return the log-probabilities of `targets` or, without targets, the logits."""
+    """Return the log-probabilities of `targets`, the logits if there are none, or what a function makes of the head."""
     layer, rows, row_ids = module, None, None
     if isinstance(module, TrainableTokensWrapper):
         layer = module.token_adapter.base_layer
@@ -349,9 +348,9 @@ def _lm_head_forward(
     head = LMHeadWeights(layer.weight, layer.bias, rows, row_ids, vars(layer).get("table"))
     if targets is None:
         return head_logits(hidden, head, options)
-    if options.marks_greedy:
-        return head_log_probs_and_greedy(hidden, targets, head, options)
-    return head_log_probs(hidden, targets, head, options)
+    if isinstance(targets, Tensor):
+        return head_log_probs(hidden, targets, head, options)
+    return targets(hidden, head, options)
 
 
 def _embed_trainable_tokens(wrapper: TrainableTokensWrapper, dtype: torch.dtype, input_ids: Tensor) -> Tensor:

@@ -26,9 +26,9 @@ from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.data.render.template import choose_templates, with_fixed_date
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.choices import lengths_for_choices, warn_if_prompts_are_repeated
-from qlora_dist.engine.core import EngineCore, explaining_out_of_memory
+from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.load import load_engine
-from qlora_dist.engine.plan import EnginePlan, plan_inference
+from qlora_dist.engine.plan import EnginePlan, explaining_out_of_memory, plan_inference
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.engine.task_answers import answer_tasks

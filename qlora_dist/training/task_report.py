@@ -85,5 +85,6 @@ def _show_in_report(path: Path, evaluations: list[TaskEvaluation]) -> None:
 def _replace_file(path: Path, content: bytes) -> None:
     try:
         write_atomically(path, content)
-    finally:
+    except OSError:
         staging_path(path).unlink(missing_ok=True)
+        raise

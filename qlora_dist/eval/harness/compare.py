@@ -53,7 +53,9 @@ def compare_results(suite: TaskSuite, own: HarnessResults, base: HarnessResults 
                     before, after = (_by_document(it, name, metric, filter_name) for it in (base, own))
                     interval = paired_interval(aggregation, before, after)
                 else:
-                    interval = _group_interval(suite.groups[name], metric, key, found)
+                    group = suite.groups[name]
+                    parts = [found.get((it.task_name, key)) for it in group.get_all_tasks()]
+                    interval = group_interval(group, list(filter(None, parts)))
                 compared = {
                     "base_score": float(theirs),
                     "difference": float(score - theirs),
@@ -112,17 +114,13 @@ def _bootstrap_interval(
     return np.quantile(changes, [0.025, 0.975]).tolist() if np.isfinite(changes).all() else None
 
 
-def _group_interval(
-    group: Group, metric: str, key: str, scores: Mapping[tuple[str, str], TaskScore]
-) -> list[float] | None:
+def group_interval(group: Group, parts: Sequence[TaskScore]) -> list[float] | None:
     """A group's score is a weighted mean of independent tasks', so their intervals' arms add in squares (MOVER)."""
-    filter_name = key.rpartition(",")[2]
     rule = [
         it
         for it in group.aggregate_metric_list or ()
-        if it.metric == metric and (it.filter_list is None or filter_name in it.filter_list)
+        if it.metric == parts[0].metric and (it.filter_list is None or parts[0].filter in it.filter_list)
     ][-1]
-    parts = [scores[it.task_name, key] for it in group.get_all_tasks() if (it.task_name, key) in scores]
     if not all(it.interval for it in parts):
         return None
     weights = np.array([it.documents if rule.weight_by_size else 1 for it in parts], float)
