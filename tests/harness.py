@@ -59,8 +59,10 @@ def assert_same_samples(lines, expected, *, of_base=False):
     for line in lines:
         sample = samples[line["task"], line["doc_id"], line["filter"]]
         assert flat(line["arguments"]) == flat(sample["arguments"])
-        found = (line["base"] if of_base else line)["resps"]
-        assert flat(found) == pytest.approx(flat(sample["resps"]), rel=1e-5, abs=1e-4), line["task"]
+        theirs = [
+            pytest.approx(it, 1e-5, 1e-4) if isinstance(it, float) else it for it in flat(sample["resps"])
+        ]
+        assert flat((line["base"] if of_base else line)["resps"]) == theirs, line["task"]
 
 
 def assert_same_scores(scores, expected, field="score"):

@@ -154,7 +154,7 @@ def _chat_renderer(
     run = (
         PromptFormat.from_json(subject.record.prompt_format)
         if subject.record
-        else PromptFormat(template, datetime.date.today().isoformat())
+        else PromptFormat(chat_template=template, date=datetime.date.today().isoformat())
     )
     variables = run.with_overrides(None, settings.data.chat_template_kwargs).variables
     dated = with_fixed_date(template, datetime.date.fromisoformat(run.date))

@@ -51,13 +51,14 @@ def test_there_is_no_interval_of_few_or_unpaired_documents_or_of_an_unknown_aggr
     assert paired_interval(metrics.mean, values, values | {0: math.nan}) is None
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("weight_by_size", [True, False])
 def test_a_groups_interval_covers_the_true_difference_95_times_in_100(weight_by_size):
     generator, sizes, rises = np.random.default_rng(0), [40, 100, 300], [0.3, 0.1, 0.05]
     group = Group("all", aggregate_metric_list=[AggMetricConfig("acc", weight_by_size=weight_by_size)])
     truth = np.average(rises, weights=sizes if weight_by_size else None) - 0.1
     covered = 0
-    for _ in range(400):
+    for _ in range(2000):
         parts = []
         for size, rise in zip(sizes, rises, strict=True):
             change = generator.choice([1, -1, 0], size, p=[rise, 0.1, 0.9 - rise])
@@ -74,4 +75,4 @@ def test_a_groups_interval_covers_the_true_difference_95_times_in_100(weight_by_
             )
         low, high = group_interval(group, parts)
         covered += low <= truth <= high
-    assert 0.92 < covered / 400 < 0.98
+    assert 0.935 < covered / 2000 < 0.975

@@ -54,7 +54,7 @@ def folder(tmp_path_factory):
         target_delimiter="",
         doc_to_choice=["0", "1"],
         doc_to_target="gold",
-        metric_list=metrics("acc", "f1"),
+        metric_list=metrics("acc", "brier_score"),
     )
     group = {"group": "choices", "task": ["sum", "even"], "aggregate_metric_list": metrics("acc")}
     (folder / "choices.yaml").write_text(yaml.safe_dump(group))
