@@ -59,7 +59,7 @@ class TaskSettings:
             raise InputError(
                 "--system_prompt frames a data set's rows.", "For tasks, give --system_instruction."
             )
-        for name in ("chat_template", "chat_template_kwargs"):
+        for name in ("chat_template", "chat_template_kwargs", "drop_system_message"):
             if name in given and not self.apply_chat_template:
                 raise InputError(
                     f"--{name} has no effect on plain prompts.", "Add --apply_chat_template true."

@@ -162,7 +162,7 @@ def _chat_renderer(
     def render(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         try:
             return tokenizer.apply_chat_template(
-                messages,
+                [it for it in messages if not (settings.data.drop_system_message and it["role"] == "system")],
                 chat_template=dated,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
@@ -172,8 +172,8 @@ def _chat_renderer(
         except jinja2.TemplateError as error:
             raise InputError(
                 f"The chat template refuses a task's prompt: {error}",
-                "A task's description and --system_instruction make a system turn. Remove --apply_chat_template,"
-                " or give a --chat_template that takes one.",
+                "A task's description and --system_instruction make a system turn. If the template has none, add"
+                " --drop_system_message true, which is what the harness does then; or remove --apply_chat_template.",
             ) from None
 
     return render
@@ -202,12 +202,12 @@ def _plan_base(
     subject: InferenceModel, plan: EnginePlan, requests: TaskRequests, stops: Collection[int]
 ) -> EnginePlan | None:
     """`plan` itself if switching the adapter off gives the base, and None if the model has no known base."""
-    located, ranks = plan.source.settings, plan.planner.ranks
+    located, ranks, run = plan.source.settings, plan.planner.ranks, subject.record
     if subject.adapter:
         if not plan.meta_model.frozen_values and subject.adapter.config.bias == "none":
             return plan
         name, revision, quantization = located.base_model, located.revision, located.quantization
-    elif run := subject.record:
+    elif run:
         name, revision, quantization = (
             run.base_model,
             run.settings.get("revision"),
@@ -229,7 +229,12 @@ def _plan_base(
                 open_inference_model(None, name, revision, located.trust_remote_code), is_trained=False
             )
         settings = plan.settings.replace(base_model=name, quantization=quantization, dtype=located.dtype)
-        return _plan_engine(base, settings, requests, stops, ranks)
+        base_plan = _plan_engine(base, settings, requests, stops, ranks)
+        if run and not subject.adapter and base_plan.base_fingerprint != run.model_fingerprint:
+            raise InputError(
+                f"{name} is no longer the model that the run started from.", "Put that one back."
+            )
+        return base_plan
     except InputError as error:
         raise InputError(
             f"The base can't be scored. {error.cause}", f"{error.fix} {_WITHOUT_BASE}"

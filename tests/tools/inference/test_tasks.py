@@ -164,7 +164,7 @@ def test_two_ranks_get_them_too(layout, run, folder, expected, tmp_path):
     assert_as_expected(result, tmp_path, *expected)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_refusal_on_the_harness_rank_ends_both(run):
     outcome = ranks.command("evaluate", 2, adapter=run, tasks="arc_esay")
     assert outcome.codes == [2, 2] and outcome.console.count("Did you mean arc_easy") == 1
@@ -201,6 +201,8 @@ def test_a_full_fine_tune_stores_its_scores_and_needs_its_base_only_to_compare(c
         *(harness.by_hf_back_end(it, tokenizer, folder, TASKS, max_length=MAX_LENGTH) for it in models),
     )
     assert "word_perplexity" in (run / "report.html").read_text()
+    tiny.save_tiny_model(moved, seed=1)
+    assert "no longer the model" in call("evaluate", 2, base_model=run, tasks="even", include_path=folder)
     shutil.rmtree(moved)
     assert "--compare_base false" in call("evaluate", 2, base_model=run, tasks="even", include_path=folder)
     [alone] = call("evaluate", base_model=run, tasks="even", include_path=folder, compare_base=False)
@@ -231,8 +233,8 @@ def test_the_base_has_nothing_of_what_else_an_adapter_trained(more, call, llama,
 @pytest.mark.parametrize(
     "framing",
     [
-        {"num_fewshot": 1},
         {"apply_chat_template": True, "system_instruction": "Hi."},
+        pytest.param({"num_fewshot": 1}, marks=pytest.mark.exhaustive),
         pytest.param(
             {"apply_chat_template": True, "fewshot_as_multiturn": False}, marks=pytest.mark.exhaustive
         ),
@@ -294,8 +296,8 @@ def test_the_python_call_stores_the_scores_and_the_report_shows_them(run, folder
     ("fault", "warning"),
     [
         ("task_scores.json", "is left as it is"),
-        ("report.html", "is not the run's"),
-        (".task_scores.json.partial/x", "can't write to"),
+        pytest.param("report.html", "is not the run's", marks=pytest.mark.exhaustive),
+        pytest.param(".task_scores.json.partial/x", "can't write to", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_users_file_is_kept_and_a_failed_write_only_warns(fault, warning, call, run, folder):
