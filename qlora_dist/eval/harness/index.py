@@ -27,6 +27,7 @@ _BUILT_IN = Path(lm_eval.tasks.__file__).parent
 _NAME_LINE = re.compile(r"""^["']?(?:task|group)["']?:[ \t]*["']?([^\s"'#\[][^\r\n"'#]*)""", re.MULTILINE)
 _TAG_LINES = re.compile(r"""^["']?tag["']?:(.*(?:\n\s*[-#].*)*)""", re.MULTILINE)
 _TAG = re.compile(r"""[^\s"',\[\]-][^\s"',\[\]]*""")
+_INCLUDE_LINE = re.compile(r"""^["']?include["']?:\s*["']?([^\s"']+)""", re.MULTILINE)
 _LOADS_HUB_METRIC = re.compile(r"evaluate\.load\(|^\s*from evaluate import .*\bload\b", re.MULTILINE)
 
 
@@ -70,15 +71,21 @@ def built_in_folders() -> dict[str, set[Path]]:
         for folder, _, files in os.walk(top):
             # The files that tasks include have any ending, or none.
             for file in (it for it in files if not it.endswith((".py", ".pyc", ".md", ".json", ".jsonl"))):
-                text = Path(folder, file).read_bytes().decode(errors="replace")
-                tags = (
-                    tag
-                    for lines in _TAG_LINES.findall(text)
-                    for tag in _TAG.findall(re.sub("#.*", "", lines))
-                )
-                for name in (*_NAME_LINE.findall(text), *tags):
-                    found[name.strip()].add(top)
+                for name in _declared_names(Path(folder, file), top):
+                    found[name].add(top)
     return dict(found)
+
+
+def _declared_names(path: Path, top: Path) -> Iterator[str]:
+    """A file's task or group and its tags, with those of what it includes from outside the folder `top`."""
+    text = path.read_bytes().decode(errors="replace")
+    yield from map(str.strip, _NAME_LINE.findall(text))
+    for lines in _TAG_LINES.findall(text):
+        yield from _TAG.findall(re.sub("#.*", "", lines))
+    for relative in _INCLUDE_LINE.findall(text):
+        included = os.path.normpath(f"{path}/../{relative}")
+        if not included.startswith(f"{top}/") and Path(included).is_file():
+            yield from _declared_names(Path(included), top)
 
 
 def _members(
