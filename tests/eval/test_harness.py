@@ -46,6 +46,7 @@ def test_there_is_no_interval_of_few_or_unpaired_documents_or_of_an_unknown_aggr
     values = dict(enumerate([0.0, 1.0] * 10))
     assert paired_interval(metrics.mean, values, values)
     assert paired_interval(max, values, values) is None
+    assert paired_interval(metrics.median, values, values) is None
     assert paired_interval(metrics.mean, values, values | {99: 1.0}) is None
     assert paired_interval(metrics.mean, {0: 1.0, 1: 0.0}, {0: 1.0, 1: 1.0}) is None
     assert paired_interval(metrics.mean, values, values | {0: math.nan}) is None

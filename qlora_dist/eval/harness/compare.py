@@ -111,7 +111,9 @@ def _bootstrap_interval(
                 )
             except (OverflowError, ZeroDivisionError):
                 return None
-    return np.quantile(changes, [0.025, 0.975]).tolist() if np.isfinite(changes).all() else None
+    low, high = np.quantile(changes, [0.025, 0.975]).tolist()
+    # Where every resample gives the same, the bootstrap knows nothing of the spread.
+    return [low, high] if np.isfinite(changes).all() and low < high else None
 
 
 def group_interval(group: Group, parts: Sequence[TaskScore]) -> list[float] | None:
