@@ -58,7 +58,7 @@ def compare_results(suite: TaskSuite, own: HarnessResults, base: HarnessResults 
                     interval = group_interval(group, list(filter(None, parts)))
                 compared = {
                     "base_score": float(theirs),
-                    "difference": float(score - theirs),
+                    "difference": float(score) - float(theirs),
                     "interval": interval,
                 }
             found[name, key] = TaskScore(

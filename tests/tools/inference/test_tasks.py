@@ -276,7 +276,7 @@ def test_samples_differ_among_repeats_and_keep_to_top_k(call, llama, tmp_path):
 
 def test_the_python_call_stores_the_scores_and_the_report_shows_them(run, folder, capsys):
     before, state = (run / "report.html").read_text(), random.getstate()
-    shared = {"include_path": folder, "system_instruction": "<script>"}
+    shared = {"include_path": folder, "system_instruction": "<script>", "apply_chat_template": True}
     qlora_dist.evaluate(run, tasks=["even", "prose"], **shared)
     result = qlora_dist.evaluate(run, tasks="even", **shared)
     assert random.getstate() == state
@@ -289,7 +289,7 @@ def test_the_python_call_stores_the_scores_and_the_report_shows_them(run, folder
     score = result.scores[0]
     figures = [f"{score.base_score:.4f}", f"{score.score:.4f}", f"{score.interval[0]:+.4f} to"]
     assert all(it in section and it in result.to_text() for it in figures) and "bits_per_byte" in section
-    assert "no chat template" in result.to_text()
+    assert "in the chat template" in result.to_text()
 
 
 @pytest.mark.parametrize(
