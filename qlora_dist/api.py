@@ -140,13 +140,15 @@ def measure(
     # The flags name the model, and the model's run then supplies defaults for them.
     first = parse({"base_model": "", "dataset": _NOT_GIVEN}, False)
     model, data = first.settings.model, first.settings.data
-    if data.dataset == _NOT_GIVEN and data.eval_dataset is None:
+    retains, has_data = first.settings.retain.retain_dataset, data.dataset != _NOT_GIVEN or data.eval_dataset
+    if not (has_data or retains):
         raise InputError("There is no data.", "Give --dataset.")
     launch.refuse_unconnected_processes()
     with quiet_imports():
         from qlora_dist.distributed.ranks import init_distributed_ranks
         from qlora_dist.engine.resolve import open_inference_model
-        from qlora_dist.tools.evaluate import inherited_flags, run_evaluation
+        from qlora_dist.tools.evaluate import inherited_flags, inherited_retain_flags, run_evaluation
+        from qlora_dist.tools.evaluate_drift import run_drift_evaluation
 
     parallel = first.settings.parallel
     with init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:
@@ -154,17 +156,20 @@ def measure(
             subject = open_inference_model(
                 first.extra.adapter, model.base_model or None, model.revision, model.trust_remote_code
             )
-        defaults = inherited_flags(
-            subject, first.settings.objective.objective if "objective" in first.given else None
-        )
+        is_named = "objective" in first.given or not has_data  # Any run has a drift, which is read as sft's.
+        defaults = inherited_flags(subject, first.settings.objective.objective if is_named else None)
+        defaults |= inherited_retain_flags(subject) if retains else {}
+        defaults |= {} if has_data else {"choices": None}
         if "loss_type" in first.given:
             defaults |= dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"))
         defaults |= {"reward_weights": None} if "reward_funcs" in first.given else {}
         if "teacher_model" in first.given:
             defaults |= dict.fromkeys(("teacher_quantization", "teacher_revision"))
-        parsed = parse({**defaults, "dataset": data.eval_dataset}, True)
+        parsed = parse({**defaults, "dataset": data.eval_dataset or _NOT_GIVEN}, True)
         for note in parsed.notes:
             logger.info(note)
+        if not has_data:
+            return run_drift_evaluation(subject, parsed.settings, ranks, parsed.extra.predictions), parsed
         settings = (
             parsed.settings.replace(eval_dataset=None) if data.dataset == _NOT_GIVEN else parsed.settings
         )

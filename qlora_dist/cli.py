@@ -316,11 +316,15 @@ def _format_evaluation_json(result: "Evaluation") -> str:
     )
 
 
+def _is_score(name: str) -> bool:
+    return not ("/" in name or name in ("kl", "retain_kl") or name.endswith("_loss"))
+
+
 def _format_evaluation_text(result: "Evaluation") -> str:
     rows = f", over {result.scored_rows:,} rows" if result.scored_rows else ""
     ranges = {name: f" (95% interval {it[0]:.4f} to {it[1]:.4f})" for name, it in result.intervals.items()}
     scores = "".join(
-        f"\n{name}: {it:.4f}{ranges.get(name, '')}{'' if '/' in name or name == 'kl' else rows}."
+        f"\n{name}: {it:.4f}{ranges.get(name, '')}{rows if _is_score(name) else ''}."
         for name, it in result.eval_metrics.items()
     )
     scores += f"\n{result.classification.floor}" if result.classification else ""

@@ -77,7 +77,7 @@ _IGNORED_LORA_FIELDS = """
 """.split()  # noqa: SIM905
 _LEAVE_AT_DEFAULT_FIX = "Nothing here does that. Leave it at its default, and the run is made without it."
 
-_DATA_FLAGS = ("dataset", "dataset_dir", "eval_dataset")
+_DATA_FLAGS = ("dataset", "dataset_dir", "eval_dataset", "retain_dataset")
 _FUNCTION_FLAGS = ("eval_metric", "reward_funcs", "tools")
 
 

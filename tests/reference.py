@@ -97,7 +97,7 @@ def train_plainly(flags, *, model=None, device="cpu", mean_loss=mean_loss, **lor
         },
         {"params": [tensor for tensor in trainable if tensor.ndim == 1], "weight_decay": 0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=flags["learning_rate"])
+    optimizer = torch.optim.AdamW(groups, lr=flags["learning_rate"], eps=flags.get("adam_epsilon", 1e-8))
     schedule = get_linear_schedule_with_warmup(optimizer, flags["warmup_steps"], flags["max_steps"])
     examples = encode(flags["base_model"], flags["dataset"])
     reference = Reference(model.train())

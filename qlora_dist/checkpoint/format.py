@@ -35,13 +35,15 @@ class Notes:
     is_max_length_given: bool = False
     first_adapter_digest: str | None = None
     first_adapter_path: str | None = None
-    """In a preference run, whose reference it is: in full, to be found from any working folder."""
+    """In a run whose reference it is: in full, to be found from any working folder."""
     choices: dict[str, Any] | None = None
     """The fields of its `Choices`. With no --choices, its answers if those are plainly labels."""
     teacher_fingerprint: str | None = None
     """Of a teacher's weights and its prompts."""
     teacher_path: str | None = None
     """--teacher_model in full, to be found from any working folder."""
+    retain_fingerprint: str | None = None
+    """Of the tokens of --retain_dataset."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +88,9 @@ class RunRecord:
             lines.append(
                 f"the teacher's weights or its prompts differ from those of {self.notes.teacher_path}"
             )
+        if (retained := self.notes.retain_fingerprint) != now.notes.retain_fingerprint:
+            change = "gives other tokens" if now.notes.retain_fingerprint else "is left out"
+            lines.append(f"--retain_dataset {change if retained else 'is new'}")
         contents = {
             "model_fingerprint": f"the base model's weights or config differ from those of {self.base_model}",
             "data_fingerprint": "the training data gives other tokens or images",

@@ -36,6 +36,7 @@ DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
 _VERBATIM_TEXT_FLAG_TYPES = {
     "dataset": list[str | dict] | dict | str,
     "eval_dataset": list[str | dict] | dict | str | None,
+    "retain_dataset": list[str | dict] | dict | str | None,
     "messages": list[dict] | None,
     "prompt_column": list[str] | str,
     "chat_template_kwargs": dict | None,

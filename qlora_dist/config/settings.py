@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any, Literal, cast, get_type_hints
 import yaml
 
 from qlora_dist.config.choices import parse_choices
-from qlora_dist.config.data import DataSettings, parse_dataset_specs
+from qlora_dist.config.data import DatasetSources, DataSettings, parse_dataset_specs
 from qlora_dist.config.distill import DISTILL_FLAGS, DistillSettings
+from qlora_dist.config.duration import parse_duration
 from qlora_dist.config.flags import (
     ErrorCollector,
     flag,
@@ -26,6 +26,7 @@ from qlora_dist.config.flags import (
 from qlora_dist.config.functions import BUILT_IN_METRICS, LABEL_METRICS, PYTHON_CALLABLE_MARKER
 from qlora_dist.config.grpo import GRPO_FLAGS, GRPO_LEARNING_RATES, SAMPLING_FLAGS, GRPOSettings
 from qlora_dist.config.model import STRATEGY_TRAITS, AdapterSettings, ModelSettings, ParallelSettings
+from qlora_dist.config.retain import RETAIN_FLAGS, RETAIN_KL, RetainSettings
 from qlora_dist.config.training import (
     PREFERENCE_LEARNING_RATES,
     REWARD_LEARNING_RATES,
@@ -42,6 +43,7 @@ _OWN_FLAGS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(GRPO_FLAGS, ("grpo",)),
     **dict.fromkeys(DISTILL_FLAGS, ("distill",)),
     **dict.fromkeys(SAMPLING_FLAGS, ("grpo", "distill")),
+    **dict.fromkeys(RETAIN_FLAGS, ("sft",)),
 }
 _METRIC_NAMES = (*BUILT_IN_METRICS, *LABEL_METRICS)
 
@@ -162,26 +164,6 @@ class RunSettings:
         return None if self.time_limit is None else parse_duration(self.time_limit)
 
 
-def parse_duration(text: str) -> float:
-    """Parse `1h30m` and the like into seconds, or one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M, D-H:M:S."""
-    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-    number = r"\d+(?:\.\d+)?"
-    text = text.strip().lower()
-    seconds = 0.0
-    if re.fullmatch(rf"(?:{number} ?[dhms] ?)+", text):
-        seconds = sum(float(count) * units[unit] for count, unit in re.findall(rf"({number}) ?(\w)", text))
-    elif re.fullmatch(rf"(?:\d+-)?{number}(?::\d+){{0,2}}", text):
-        counts = re.split("[-:]", text)
-        order = "dhms" if "-" in text else "hms" if len(counts) == 3 else "ms"
-        seconds = sum(float(count) * units[unit] for count, unit in zip(counts, order, strict=False))
-    if seconds <= 0:
-        raise InputError(
-            f"--time_limit {text} is not a length of time.",
-            "Write it as 45s, 90m, 12h, 1-12:00:00 or minutes.",
-        )
-    return seconds
-
-
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSettings:
     """Scores and the best weights"""
@@ -207,10 +189,11 @@ class EvaluationSettings:
     )
     metric_for_best_model: str | None = flag(
         None,
-        "What best/ is chosen by: eval_loss or a score's name. Default: eval_loss; in grpo, eval_reward.",
+        "What best/ is chosen by: eval_loss, a source's eval_NAME_loss or a score's name."
+        " Default: eval_loss; in grpo, eval_reward.",
     )
     greater_is_better: bool | None = flag(
-        None, "Of that metric. Default: true, unless its name ends in loss."
+        None, "Of that metric. Default: true, but for a loss and retain_kl."
     )
     load_best_model_at_end: bool = flag(False, "The run's adapter and merge are the best one, not the last.")
     early_stopping_patience: int | None = flag(None, "Finish after this many evaluations without a new best.")
@@ -275,7 +258,7 @@ class EvaluationSettings:
     @property
     def maximizes_metric(self) -> bool:
         given = self.greater_is_better
-        return not self.best_metric_name.endswith("loss") if given is None else given
+        return not self.best_metric_name.endswith(("loss", RETAIN_KL)) if given is None else given
 
     def is_better(self, value: float, than: float) -> bool:
         return value > than if self.maximizes_metric else value < than
@@ -312,6 +295,7 @@ class Settings:
     objective: ObjectiveSettings
     grpo: GRPOSettings
     distill: DistillSettings
+    retain: RetainSettings
 
     def __post_init__(self) -> None:
         self._refuse_other_objectives_flags()
@@ -355,18 +339,23 @@ class Settings:
                 "Use --quantization nf4 or none, which changes the base that is trained on; or train plain LoRA.",
             )
 
+    @property
+    def data_sources(self) -> dict[str, DatasetSources]:
+        """The value of each flag that names data."""
+        flags = vars(self.data) | vars(self.retain)
+        return {name: flags[name] for name in ("dataset", "eval_dataset", "retain_dataset") if flags[name]}
+
     def _refuse_remote_dir_as_data(self) -> None:
         url = (self.run.remote_dir or "").rstrip("/")
-        for name in ("dataset", "eval_dataset") if url else ():
-            sources = getattr(self.data, name)
-            if sources and any(it.path.rstrip("/") == url for it in parse_dataset_specs(sources, name)):
+        for name, sources in self.data_sources.items() if url else ():
+            if any(it.path.rstrip("/") == url for it in parse_dataset_specs(sources, name)):
                 raise InputError(
                     f"--remote_dir is also --{name}, so the run's files would be read as data.",
                     f"Give the run a folder of its own, such as {url}/run-1.",
                 )
 
     def _refuse_other_objectives_flags(self) -> None:
-        objective, given = self.objective.objective, vars(self.grpo) | vars(self.distill)
+        objective, given = self.objective.objective, vars(self.grpo) | vars(self.distill) | vars(self.retain)
         for name, owners in _OWN_FLAGS.items():
             if objective not in owners and given[name] != FLAG_FIELDS[name].default:
                 raise InputError(
@@ -421,15 +410,15 @@ class Settings:
         )
 
     def to_flat(self) -> dict[str, Any]:
-        """Each flag's value. Those of grpo and distill alone are left out of any other run."""
-        objective = self.objective.objective
+        """Each flag's value. Those of grpo, of distill and of a retained set are left out of any other run."""
+        objective, idle = self.objective.objective, () if self.retain.retain_dataset else RETAIN_FLAGS
         values = {
             name: value
             for section in SETTINGS_SECTIONS
             for name, value in vars(getattr(self, section)).items()
             if objective in _OWN_FLAGS.get(name, (objective,))
         }
-        return {name: value for name, value in values.items() if name in FLAG_FIELDS}
+        return {name: value for name, value in values.items() if name in FLAG_FIELDS and name not in idle}
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_flat(), sort_keys=False, allow_unicode=True)

@@ -210,6 +210,7 @@ class TokenizedDataset:
 
     def __init__(self, folder: Path, part: str) -> None:
         index = np.load(folder / f"{part}.npy", mmap_mode="r")
+        self.index: np.ndarray = index
         self._folder = folder
         self._ids = np.memmap(folder / IDS_FILE, np.uint32, "r")
         self._mask = np.memmap(folder / MASK_FILE, bool, "r")

@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +48,7 @@ from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.sources import DataSource, find_eval_splits, report_skipped_files, resolve_source
 from qlora_dist.data.render.choices import with_choices_column
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizerTestCase
+from qlora_dist.data.render.mixed_rows import MixedRowTokenizer
 from qlora_dist.data.render.prompt_format import (
     SHARED_DEFAULTS_KEY,
     Prompt,
@@ -224,13 +225,10 @@ class DataPipeline:
             )
             prompt_format = dataclasses.replace(prompt_format, inherited=self._defaults)
             prompt_format = with_choices_column(prompt_format, (it := settings.asked_choices) and it.column)
-            make = (
-                functools.partial(
-                    PromptTokenizer, tools=self.rollouts.tools, keeps_answers=self.rollouts.keeps_answers
-                )
-                if self.rollouts
-                else RowTokenizer
-            )
+            make: Callable[..., RowTokenizer] = RowTokenizer
+            if rollouts := self.rollouts:
+                kind = MixedRowTokenizer if rollouts.takes_any_row else PromptTokenizer
+                make = functools.partial(kind, tools=rollouts.tools, keeps_answers=rollouts.keeps_answers)
             self._row_tokenizers[key] = make(
                 formatter=PromptRenderer(prompt_format, self._vocabulary),
                 completion_only=settings.completion_only if self.objective == "sft" else None,
@@ -303,7 +301,8 @@ def prepare_data(
         if changed := next((path for path, digest in digests.items() if file_digest(path) != digest), None):
             raise InputError(f"{changed} changed while it was being read.", "Start again once it is written.")
 
-    key = _token_cache_key(build, digests, rollouts and [rollouts.tools, rollouts.keeps_answers])
+    kept = rollouts and [rollouts.tools, rollouts.keeps_answers, rollouts.takes_any_row]
+    key = _token_cache_key(build, digests, kept)
     while True:
         folder = find_or_build_cache(cache_root(settings.cache_dir), key, write)
         record = json.loads((folder / CACHE_RECORD_FILE).read_text())

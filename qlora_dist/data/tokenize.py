@@ -108,7 +108,7 @@ class TokenCacheBuilder:
     def write(self, folder: Path) -> None:
         """Writes the entry's files into `folder`."""
         labels = None
-        if (first := self.training[0]).converter.objective == "sft":
+        if (first := self.training[0]).converter.objective == "sft" and first.converter.needs_answer:
             labels = DatasetLabels.read(
                 self.training,
                 self.held_out,

@@ -16,6 +16,7 @@ from torch import Tensor
 from qlora_dist.config.distill import DISTILL_FLAGS
 from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.parser import settings_from_keywords
+from qlora_dist.config.retain import RETAIN_FLAGS
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, EvaluationSettings, RunSettings, Settings
 from qlora_dist.config.training import ObjectiveSettings
 from qlora_dist.data.cache import IGNORE_LABEL, Example
@@ -35,6 +36,7 @@ _FLAGS_OF_A_RUN = {
     ),
     *GRPO_FLAGS,
     *DISTILL_FLAGS,
+    *RETAIN_FLAGS,
     *("config", "dataset", "eval_dataset", "eval_fraction", "deduplicate", "gradient_accumulation_steps"),
     "choices",
     *("num_epochs", "max_steps", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_epochs"),

@@ -355,7 +355,7 @@ class EngineCore:
             # A rank with no group ran a dummy example, which counts for nothing.
             summed = router_loss.summed_loss(self.strategy.sp_group) * bool(groups)
             metrics.append(summed / (denominators[ROUTER_AUX_LOSS] or 1))
-            trained_on = loss + router_loss.coefficient * metrics[-1]
+            trained_on = loss + objective.balances_routers * router_loss.coefficient * metrics[-1]
         # The strategies average over ranks.
         self.strategy.backward(trained_on * self.ranks.world_size, self.loss_scale.value)
         return torch.stack([it.detach() for it in (loss, *metrics)])

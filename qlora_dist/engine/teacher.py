@@ -44,6 +44,8 @@ class TeacherPlan:
     meta_model: MetaModel
     shared: Mapping[str, FrozenLora] | None
     """If it runs on the student's base weights: its adapter, which may be empty."""
+    role: str = "teacher"
+    """What the log calls it."""
     _reader: WeightReader | None = None
 
     @classmethod
@@ -55,6 +57,7 @@ class TeacherPlan:
         student_model: MetaModel,
         *,
         loadable: bool = True,
+        role: str = "teacher",
     ) -> "TeacherPlan":
         """It computes in the student's dtype. `loadable` is as for `ModelPlanner.build`."""
         own = student.source.settings
@@ -63,11 +66,11 @@ class TeacherPlan:
             meta_model = planner.build(loadable=loadable, kernels=student_model.kernels)
             shared = as_frozen_loras(meta_model)
             if not (obstacle := _obstacle_to_sharing(meta_model, shared, student_model)):
-                return cls(planner, meta_model, shared)
+                return cls(planner, meta_model, shared, role)
             logger.info(
-                f"The teacher can't share the student's base, since {obstacle}, so it is loaded apart."
+                f"The {role} can't share the student's base, since {obstacle}, so it is loaded apart."
             )
-        return cls(planner, planner.build(loadable=loadable), None)
+        return cls(planner, planner.build(loadable=loadable), None, role)
 
     def sizes(self, longest: int, extra_tokens: int = 0, *, on_cpu: bool) -> TeacherSizes:
         """For the memory plan. Its examples may have `extra_tokens` more than the student's `longest`."""
@@ -83,7 +86,7 @@ class TeacherPlan:
         planner = self.planner
         self._reader = planner.open_weights(self.meta_model)
         own = model_fingerprint(planner.source, self._reader.files) if planner.ranks.local_rank == 0 else None
-        return str(require_same_on_all_ranks(planner.ranks, "teacher", own))
+        return str(require_same_on_all_ranks(planner.ranks, self.role, own))
 
     def load(
         self,
@@ -96,10 +99,10 @@ class TeacherPlan:
             decodes and build_generation_config(self.planner.source, list(decodes[0])).eos_token_id
         ) or ()
         if self.shared is not None:
-            logger.info("The teacher shares the student's base weights.")
+            logger.info(f"The {self.role} shares the student's base weights.")
             return Teacher(student, self.shared, stops)
         assert self._reader
-        logger.info("Loading the teacher.")
+        logger.info(f"Loading the {self.role}.")
         theirs = student.plan
         step = plan_teacher_step(theirs.step, self.meta_model)
         settings = theirs.settings.replace(base_matmul="exact")

@@ -19,6 +19,7 @@ from qlora_dist.data.render.masks import ChatMaskerFactory
 from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat, PromptRenderer
 from qlora_dist.data.render.template import choose_templates
 from qlora_dist.data.render.tokens import SpanTokenizer
+from qlora_dist.data.retained import RetainedSet
 from qlora_dist.errors import InputError
 from qlora_dist.models.reward_config import choose_pad_token
 from qlora_dist.models.source import (
@@ -124,6 +125,13 @@ def check_framing(source: ModelSource, data: PreparedData) -> None:
             f"All rows have the same {' and '.join(sorted(shared))}, which the saved model gets as its default."
         )
     warn_about_unused_tokens(source, data.train)
+
+
+def read_retained_set(settings: Settings, source: ModelSource, run: PromptFormat) -> RetainedSet:
+    """Read --retain_dataset with the tokenizer and the framing of a run."""
+    return RetainedSet.read(
+        settings, source.tokenizer, run, context_length=source.context_length, vocab_size=source.vocab_size
+    )
 
 
 def _refuse_missing_stop_token(chat: ChatMaskerFactory, source: ModelSource) -> None:

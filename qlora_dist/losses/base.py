@@ -74,6 +74,8 @@ class Objective(Protocol):
     """What the logits are divided by."""
     takes_noise: bool = True
     """Whether the run's dropout and NEFTune apply to it."""
+    balances_routers: bool = True
+    """Whether the balance loss of trained routers is added to it. An update has that once."""
 
     def groups(self, store: TokenizedDataset, indices: Sequence[int]) -> list[ExampleGroup]:
         """Group the examples of an update."""

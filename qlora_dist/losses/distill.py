@@ -7,9 +7,12 @@ from typing import cast
 
 from torch import Tensor
 
+from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.data.cache import Example, TokenizedDataset
 from qlora_dist.kernels.divergence import Divergence, SoftTargets, TeacherLogits
 from qlora_dist.losses.base import ExampleGroup, Objective
+
+_FORWARD_KL = Divergence(0.0)
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,21 @@ class DistillObjective(Objective):
 
     def sums(self, log_probs: Tensor, groups: Sequence[ExampleGroup]) -> dict[str, Tensor]:
         return {"divergence": -log_probs.sum()}
+
+
+@dataclass
+class RetainObjective(DistillObjective):
+    """The second term of an sft update: `weight` times the mean KL(reference || model) on retained rows."""
+
+    divergence: Divergence = _FORWARD_KL
+    weight: float = 1.0
+
+    measured = (RETAIN_KL,)
+    balances_routers = False
+
+    def denominators(self, groups: Sequence[ExampleGroup]) -> dict[str, float]:
+        return dict.fromkeys(("weighted", RETAIN_KL), sum(group.supervised for group in groups))
+
+    def sums(self, log_probs: Tensor, groups: Sequence[ExampleGroup]) -> dict[str, Tensor]:
+        total = -log_probs.sum()
+        return {"weighted": self.weight * total, RETAIN_KL: total}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -185,7 +185,9 @@ class Distillation:
         for place, (index, record) in enumerate(zip(indices, store.prompt_records(indices), strict=True)):
             request = requests.get(place)
             tokens = self._known_to_teacher(request.token_ids) if request else list(record.answer_ids)
-            own, theirs = (_example(it, tokens) for it in (prompts[place], self.prompts.ids(store, index)))
+            own, theirs = (
+                example_with_answer(it, tokens) for it in (prompts[place], self.prompts.ids(store, index))
+            )
             stopped = not request or (request.finish_reason == "stop" and tokens == request.token_ids)
             answers.append(
                 Answer(
@@ -194,19 +196,31 @@ class Distillation:
             )
         return answers
 
-    def held_out_loss(
-        self, engine: EngineCore, teacher: Teacher, store: TokenizedDataset, before_pass: BeforePass
-    ) -> float:
-        """The training loss, with all of `store` as one update. Each evaluation draws the same random numbers."""
-        objective, total, tokens = self.objective(teacher), 0.0, 0
+    def held_out_losses(
+        self,
+        engine: EngineCore,
+        teacher: Teacher,
+        store: TokenizedDataset,
+        before_pass: BeforePass,
+        source_losses: Mapping[int, str],
+    ) -> dict[str, float]:
+        """The training loss, with all of `store` as one update, and that of each source that is named.
+
+        Each evaluation draws the same random numbers.
+        """
+        objective = self.objective(teacher)
+        sums, tokens = np.zeros((2, len(store)))
         for start in range(0, len(store), _EVALUATED_TOGETHER):
             indices = range(start, min(start + _EVALUATED_TOGETHER, len(store)))
             groups = [it.example for it in self.answer(engine, store, indices, (1, start), before_pass)]
             with engine.model.base_matmul.exact():
                 found = engine.log_probs(groups, before_pass, objective.temperature, objective.head_function)
-            total -= sum(it.double().sum().item() for it in found)
-            tokens += sum(map(len, found))
-        return total / tokens
+            sums[indices] = [-it.double().sum().item() for it in found]
+            tokens[indices] = list(map(len, found))
+        parts = {name: store.origins["source"] == number for number, name in source_losses.items()}
+        return {"loss": float(sums.sum() / tokens.sum())} | {
+            name: float(sums[own].sum() / tokens[own].sum()) for name, own in parts.items()
+        }
 
     def teacher_eval_set(self, store: TokenizedDataset, eval_set: EvalSet) -> EvalSet:
         """The student's `eval_set` of `store`, in the teacher's template."""
@@ -237,6 +251,7 @@ class Distillation:
             yield int((self.prompts.lengths(store) + answers).max()) - 1
 
 
-def _example(prompt: Sequence[int] | np.ndarray, answer: Sequence[int]) -> Example:
+def example_with_answer(prompt: Sequence[int] | np.ndarray, answer: Sequence[int]) -> Example:
+    """The answer alone is supervised. Its last token is predicted, and never read."""
     labels = np.array([*[IGNORE_LABEL] * len(prompt), *answer], np.int64)
     return Example(np.array([*prompt, *answer[:-1]], np.int64), labels)

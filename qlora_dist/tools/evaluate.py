@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import datetime
-import gc
 import logging
 import math
 import os
@@ -16,11 +15,11 @@ from tqdm import tqdm
 from transformers import TrainerState
 
 from qlora_dist.checkpoint.migrate import settings_for_evaluation
-from qlora_dist.checkpoint.resume import initial_adapter_digest
 from qlora_dist.config.choices import ChoicesFlag, parse_choices, splits_by_label
 from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
 from qlora_dist.config.distill import DISTILL_FLAGS
 from qlora_dist.config.grpo import GRPO_FLAGS
+from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import Settings
 from qlora_dist.config.training import ObjectiveSettings, flag_applies_to_objective
 from qlora_dist.data.cache import TokenizedDataset
@@ -32,24 +31,26 @@ from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.choices import lengths_for_choices, warn_if_prompts_are_repeated
 from qlora_dist.engine.load import load_engine
-from qlora_dist.engine.plan import EnginePlan, plan_inference
+from qlora_dist.engine.plan import plan_inference
 from qlora_dist.engine.planner import ModelPlanner
-from qlora_dist.engine.resolve import InferenceModel, open_inference_model
+from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.errors import InputError, UnfitFlag
 from qlora_dist.eval.classification import ClassificationReport
 from qlora_dist.eval.eval_set import EvalSet
 from qlora_dist.eval.metrics import MetricFunction
 from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.losses import make_objective
-from qlora_dist.losses.base import Objective, ReferenceLogProbs
+from qlora_dist.losses.base import ReferenceLogProbs
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.rl.distillation import Distillation, open_teacher
 from qlora_dist.rl.environment import Environment, prompt_eval_set
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.evaluator import evaluate_loss, score_eval_set, score_reference, score_teacher
+from qlora_dist.tools.initial_model import DriftPlan, score_initial_model
+from qlora_dist.training.evaluator import evaluate_loss, score_eval_set, score_teacher
 from qlora_dist.training.prepare import compile_eval_schema
+from qlora_dist.training.source_losses import name_source_losses
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
 
@@ -78,68 +79,6 @@ _TEMPLATE_FLAGS = (
     "sample_by",
     "max_image_pixels",
 )
-
-
-def _score_initial_model(
-    subject: InferenceModel,
-    plan: EnginePlan,
-    objective: Objective,
-    reference: ReferenceLogProbs,
-    store: TokenizedDataset,
-) -> None:
-    """Loads the run's initial model, fills `reference` and lets it go, so that only one model is ever held."""
-    settings, ranks = plan.settings, plan.planner.ranks
-    with ranks.local_main_first():
-        first = dataclasses.replace(_open_initial_model(subject, settings), is_trained=False)
-    quantization = settings.model.quantization
-    if subject.record and not subject.adapter:
-        quantization = subject.record.settings["quantization"]
-    planner = ModelPlanner.for_inference(
-        first, ranks, quantization, plan.source.settings.dtype, settings.model.fast_path
-    )
-    meta_model = planner.build()
-    if max(int(store[index].input_ids.max()) for index in range(len(store))) >= meta_model.vocab_size:
-        raise InputError(
-            "The data has tokens that the run added, which the model that it started from can't score.",
-            "The run's result.json has its held-out figures. Here only --loss_type simpo and orpo work.",
-        )
-    logger.info("Scoring the reference first.")
-    engine = load_engine(plan_inference(settings, planner, meta_model, plan.lengths, plan.images))
-    with ranks.watchdog.expecting_progress():
-        score_reference(engine, objective, reference, [(store, range(len(store)))])
-    engine.close()
-    del engine, meta_model, planner
-    gc.collect()
-
-
-def _open_initial_model(subject: InferenceModel, settings: Settings) -> InferenceModel:
-    """Finds the model that the run started from. --init_adapter names it, if the run's own has moved."""
-    record, located = subject.record, subject.source.settings
-    first = settings.adapter.init_adapter
-    is_merged = record and not subject.adapter
-    is_own_run = not subject.adapter or subject.adapter.record
-    if (
-        record
-        and is_own_run
-        and (stored := record.notes.first_adapter_path or record.settings.get("init_adapter"))
-    ):
-        found = initial_adapter_digest(first or stored)
-        is_another = found is None or record.notes.first_adapter_digest not in (None, found)
-        if is_another and not first:
-            raise InputError(
-                f"The run's reference was the adapter in {stored}, which is gone or has changed.",
-                "Give it as --init_adapter.",
-            )
-        if is_another:
-            logger.warning(
-                f"{first} is not the adapter that the run started from, so this is another reference."
-            )
-        first = first or stored
-    if record and is_merged:
-        return open_inference_model(
-            first, record.base_model, record.settings.get("revision"), located.trust_remote_code
-        )
-    return open_inference_model(first, located.base_model, located.revision, located.trust_remote_code)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +132,12 @@ def inherited_flags(subject: InferenceModel, objective: str | None = None) -> di
         *(field.name for field in dataclasses.fields(ObjectiveSettings)),
     )
     return defaults | inherited | {name: recorded[name] for name in of_loss if recorded.get(name) is not None}
+
+
+def inherited_retain_flags(subject: InferenceModel) -> dict[str, Any]:
+    """Those by which the run read its retained set, so that the same file gives the rows that it held out."""
+    recorded = subject.record.settings if subject.record else {}
+    return {it: recorded[it] for it in ("retain_max_length", "retain_max_new_tokens") if it in recorded}
 
 
 def _refuse_other_answer_form(trained: Choices | None, found: Choices | None) -> None:
@@ -257,10 +202,15 @@ def run_evaluation(
             eval_set = dataclasses.replace(eval_set, labels=[it.strip() for it in known.labels])
     choice_prompts = eval_set.choice_prompts if eval_set else []
     lengths = lengths_for_choices(lengths, choice_prompts)
+    drift = DriftPlan.of(subject, settings, planner, meta_model) if settings.retain.retain_dataset else None
+    if drift:
+        lengths = drift.retention.lengths(lengths, on_cpu=ranks.device.is_cpu)
     plan = plan_inference(settings, planner, meta_model, lengths, images)
     warn_if_prompts_are_repeated(plan, choice_prompts)
     decoded = [eval_set.max_sequence_length] if eval_set and not choice_prompts else []
-    if lengths.teacher:
+    if drift and drift.retention.longest_decoded:
+        decoded.append(drift.retention.longest_decoded)
+    if distillation and lengths.teacher:
         decoded = [it + lengths.teacher.extra_tokens for it in (*decoded, lengths.longest)]
     if decoded:
         plan.plan_decoding(data.prompt_format.stop_token_ids, max(decoded))
@@ -271,16 +221,17 @@ def run_evaluation(
     reference = ReferenceLogProbs()
     objective = make_objective(settings, reference, subject.source.context_length, subject.pad_token_id)
     if settings.objective.needs_reference:
-        _score_initial_model(subject, plan, objective, reference, store)
+        score_initial_model(subject, plan, objective, reference, store)
     if environment:
         environment.rewards.load_models()
+    source_losses = name_source_losses(settings, data, store)
     engine = load_engine(plan)
     with ranks.watchdog.expecting_progress():
         if environment and eval_set:
             figures, marks = environment.evaluate(engine, store, eval_set, TrainerState(max_steps=1))
         elif distillation:
             with contextlib.closing(distillation.load_teacher(engine, eval_set)) as loaded:
-                figures = {"loss": distillation.held_out_loss(engine, loaded, store, lambda: None)}
+                figures = distillation.held_out_losses(engine, loaded, store, lambda: None, source_losses)
                 if eval_set:
                     marks = score_eval_set(engine, eval_set, tokenizer)
                     engine.drop_replica()
@@ -289,8 +240,11 @@ def run_evaluation(
             with tqdm(
                 desc="Evaluating", unit=" micro-batches", leave=False, disable=not shows_progress_bars()
             ) as bar:
-                figures = evaluate_loss(engine, objective, store, bar.update)
+                figures = evaluate_loss(engine, objective, store, bar.update, source_losses)
                 marks = score_eval_set(engine, eval_set, tokenizer, bar.update) if eval_set else None
+        if drift:
+            with drift.loaded(engine) as initial:
+                figures[RETAIN_KL] = initial.drift(drift.places)
     engine.close()
     if eval_set and marks:
         if marks.cut_off:
@@ -305,11 +259,7 @@ def run_evaluation(
     loss = figures.pop("loss")
     return Evaluation(
         eval_loss=loss,
-        perplexity=math.nan
-        if settings.objective.objective != "sft"
-        else math.inf
-        if loss > 700
-        else math.exp(loss),
+        perplexity=perplexity_of(loss) if settings.objective.objective == "sft" else math.nan,
         objective=settings.objective.objective,
         eval_metrics=figures | (marks.means if marks else {}),
         scored_rows=len(marks.answers) if marks else 0,
@@ -324,6 +274,10 @@ def run_evaluation(
         classification=eval_set.classification(marks) if eval_set and marks else None,
         teacher_metrics=teacher_marks.means if teacher_marks else {},
     )
+
+
+def perplexity_of(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
 
 
 def _check_head(subject: InferenceModel, objective: str) -> None:

@@ -26,8 +26,9 @@ from qlora_dist.data.prepare import (
     PreparedData,
     prepare_data,
 )
+from qlora_dist.data.retained import RetainedSet
 from qlora_dist.data.summary import dataset_warnings, format_data_summary, histogram_lines
-from qlora_dist.engine.tokenizer import check_framing, inherited_framing, prepare_tokenizer
+from qlora_dist.engine.tokenizer import check_framing, inherited_framing, prepare_tokenizer, read_retained_set
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.models.source import ModelSource, open_model
@@ -43,7 +44,9 @@ def run_inspect(settings: Settings, options: InspectSettings) -> None:
     """Print the first examples and the data set's summary."""
     model, data = tokenize_without_weights(settings, may_resume=options.check)
     if options.check:
-        check_without_weights(settings, model, data)
+        retained = check_without_weights(settings, model, data)
+    else:
+        retained = _read_any_retained_set(settings, model, data)
     count = min(options.limit * (1 + data.train.has_pairs), len(data.train))
     examples = [data.train[index] for index in range(count)]
     groups: list[list[dict[str, Any]]] = []
@@ -63,9 +66,12 @@ def run_inspect(settings: Settings, options: InspectSettings) -> None:
                 {name: it[name] for name in it if name not in ("step", "prompt")} for it in group
             ]
         summary = {**data.summary, "warnings": list(dataset_warnings(data.summary))}
+        summary |= {"retained": retained.counts} if retained else {}
         print(json.dumps({"examples": listed, "summary": summary}))
     else:
         _print_examples(data, examples, model, groups)
+        if retained:
+            print(*retained.describe(), sep="\n")
         if options.check:
             print(
                 "The flags and the data pass the check. Memory and output_dir are checked when the run starts."
@@ -143,30 +149,33 @@ def _read_record_if_intact(folder: Path) -> RunRecord | None:
     return None
 
 
-def check_without_weights(settings: Settings, source: ModelSource, data: PreparedData) -> None:
-    """Refuse what training would, as far as that doesn't depend on the hardware."""
+def check_without_weights(settings: Settings, source: ModelSource, data: PreparedData) -> RetainedSet | None:
+    """Refuse what training would, as far as that doesn't depend on the hardware. Returns any retained set."""
     import torch
 
     from qlora_dist.distributed.ranks import Ranks
+    from qlora_dist.engine.resolve import open_init_adapter
     from qlora_dist.eval.eval_set import EvalSet
     from qlora_dist.models.lora import lora_config
     from qlora_dist.models.skeleton import build_empty_model
     from qlora_dist.remote.store import require_store_package
     from qlora_dist.rl.distillation import open_teacher
     from qlora_dist.rl.environment import Environment, prompt_eval_set
+    from qlora_dist.rl.retention import initial_model, refuse_unknown_tokens, tokens_added_since
     from qlora_dist.rl.teacher_prompts import TeacherPrompts
     from qlora_dist.training.schedule import (
         refuse_idle_flags,
         refuse_missing_trackers,
         validate_best_model_metric,
     )
+    from qlora_dist.training.source_losses import name_source_losses
 
     if settings.parallel.strategy != "auto":
         check_strategy_support(settings, settings.parallel.strategy)
     refuse_missing_trackers(settings.run.trackers)
     if settings.run.remote_dir:
         require_store_package(settings.run.remote_dir)
-    validate_best_model_metric(settings)
+    validate_best_model_metric(settings, name_source_losses(settings, data, data.eval).values())
     refuse_idle_flags(settings, has_eval=data.eval is not None)
     if settings.objective.has_teacher:
         TeacherPrompts.prepare(open_teacher(settings, source.tokenizer), settings.data, data)
@@ -183,11 +192,19 @@ def check_without_weights(settings: Settings, source: ModelSource, data: Prepare
         EvalSet.from_dataset(
             settings.evaluation, data, data.eval, source.tokenizer, {}, context_length=source.context_length
         )
+    if retained := _read_any_retained_set(settings, source, data):
+        added = tokens_added_since(initial_model(source, open_init_adapter(settings)), source.tokenizer)
+        refuse_unknown_tokens(retained, added, source.tokenizer, is_apart=settings.adapter.is_full_finetune)
     if not (settings.adapter.is_full_finetune or settings.adapter.init_adapter):
         lora_config(
             build_empty_model(source.config, torch.float32, settings.model.trust_remote_code),
             settings.adapter,
         )
+    return retained
+
+
+def _read_any_retained_set(settings: Settings, source: ModelSource, data: PreparedData) -> RetainedSet | None:
+    return read_retained_set(settings, source, data.prompt_format) if settings.retain.retain_dataset else None
 
 
 def _example_to_json(example: Example, data: PreparedData, model: ModelSource) -> dict[str, object]:

@@ -17,6 +17,7 @@ from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, lock_run_folder
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_record
 from qlora_dist.checkpoint.hub import prepare_hub_repo
 from qlora_dist.config.commands import SweepTrial, format_grid_value
+from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import EvaluationSettings, Settings
 from qlora_dist.config.training import ObjectiveSettings
 from qlora_dist.data.cache import IGNORE_LABEL
@@ -299,8 +300,9 @@ def _validate_trial(
         labels_hash.update(labels[labels != IGNORE_LABEL].astype("<i8").tobytes())
     objective = json.dumps(vars(settings.objective), sort_keys=True)
     rows = json.dumps([it.row for it in run.eval_set.questions] if run.eval_set else [], default=str)
+    losses = ("loss", *run.source_losses.values())
     eval_digests = {
-        name: labels_hash.hexdigest() + objective for name in ("loss", *objective_metric_names(settings))
+        name: labels_hash.hexdigest() + objective for name in (*losses, *objective_metric_names(settings))
     }
     eval_digests |= {name: labels_hash.hexdigest() for name in eval_digests if name in _PAIR_ACCURACY_KEYS}
     # Among fewer choices, it is an easier test.
@@ -309,7 +311,12 @@ def _validate_trial(
     if run.distillation:
         # A divergence is from one teacher, on answers that were drawn in one way.
         drawn = [run.record.eval_fingerprint, run.record.notes.teacher_fingerprint, settings.distill.lmbda]
-        eval_digests["loss"] = objective + json.dumps([drawn, vars(settings.grpo)])
+        eval_digests |= dict.fromkeys(losses, objective + json.dumps([drawn, vars(settings.grpo)]))
+    if run.retained:
+        # A drift is from one model, on its answers to the same rows.
+        notes, written = run.record.notes, settings.retain.retain_max_new_tokens
+        start = [run.record.model_fingerprint, run.settings.model.quantization, notes.first_adapter_digest]
+        eval_digests[RETAIN_KL] = json.dumps([start, notes.retain_fingerprint, written])
     if settings.objective.has_rewards:
         # A reward is of the rows and the functions, whatever loss has trained for it.
         rewards = json.dumps([settings.grpo.reward_funcs, settings.grpo.reward_weights or None])

@@ -51,10 +51,12 @@ class DistillUpdates(UpdateSource):
     ) -> tuple[dict[str, float], ScoredCompletions | None]:
         run, engine = self._run, self._engine
         assert run.data.eval is not None
-        loss = self._distillation.held_out_loss(engine, self._teacher, run.data.eval, before_pass)
+        losses = self._distillation.held_out_losses(
+            engine, self._teacher, run.data.eval, before_pass, run.source_losses
+        )
         tokenizer = run.engine.source.tokenizer
         marks = score_eval_set(engine, run.eval_set, tokenizer, before_pass) if run.eval_set else None
-        return {"loss": loss}, marks
+        return losses, marks
 
     def score_teacher(self, before_pass: BeforePass) -> ScoredCompletions | None:
         run = self._run

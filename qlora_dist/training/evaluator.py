@@ -10,7 +10,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -62,22 +62,47 @@ def evaluate_loss(
     objective: Objective,
     dataset: TokenizedDataset,
     before_pass: BeforePass = lambda: None,
+    source_losses: Mapping[int, str] | None = None,
 ) -> dict[str, float]:
-    """The objective's loss and metrics, with all of `dataset` as one update."""
+    """The objective's loss and metrics, with all of `dataset` as one update, and each named source's loss."""
     log_probs = _log_prob_function(engine, before_pass, is_held_out=True)
-    denominators: Counter[str] = Counter()
-    sums: Counter[str] = Counter()
+    whole, by_source = _LossSums(objective), {number: _LossSums(objective) for number in source_losses or ()}
     bounds = [*np.flatnonzero(~dataset.continues)[::_PREPARED_TOGETHER].tolist(), len(dataset)]
     for start, stop in itertools.pairwise(bounds):
         groups = objective.prepare(objective.groups(dataset, range(start, stop)), log_probs, 0)
-        denominators.update(objective.denominators(groups))
-        sums.update(
-            {name: it.item() for name, it in objective.sums(torch.cat(log_probs(groups)), groups).items()}
-        )
-    means = {name: total / denominators[name] for name, total in sums.items() if denominators[name]}
-    metrics = {name: means.pop(name) for name in objective.measured if name in means}
+        found = log_probs(groups)
+        whole.add(groups, found)
+        sources = dataset.origins["source"][[group.indices[0] for group in groups]]
+        for number, sums in by_source.items():
+            if own := np.flatnonzero(sources == number).tolist():
+                sums.add([groups[it] for it in own], [found[it] for it in own])
+    metrics = {name: whole.means[name] for name in objective.measured if name in whole.means}
     extremes = dict(zip(objective.extremes, objective.pop_range(), strict=True))
-    return {"loss": sum(means.values())} | objective.conclude(metrics) | extremes
+    losses = {name: by_source[number].loss for number, name in (source_losses or {}).items()}
+    return {"loss": whole.loss} | losses | objective.conclude(metrics) | extremes
+
+
+class _LossSums:
+    """An objective's sums and denominators, over the groups that were added."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self._sums: Counter[str] = Counter()
+        self._denominators: Counter[str] = Counter()
+
+    def add(self, groups: Sequence[ExampleGroup], log_probs: list[torch.Tensor]) -> None:
+        self._denominators.update(self._objective.denominators(groups))
+        sums = self._objective.sums(torch.cat(log_probs), groups)
+        self._sums.update({name: it.item() for name, it in sums.items()})
+
+    @property
+    def means(self) -> dict[str, float]:
+        counts = self._denominators
+        return {name: total / counts[name] for name, total in self._sums.items() if counts[name]}
+
+    @property
+    def loss(self) -> float:
+        return sum(it for name, it in self.means.items() if name not in self._objective.measured)
 
 
 def _log_prob_function(engine: EngineCore, before_pass: BeforePass, *, is_held_out: bool) -> GroupLogProbFn:
@@ -162,7 +187,7 @@ class Evaluator:
             del figures["loss"]  # It is the reward, negated.
             figures = {"reward": figures["reward"], **figures}
         shown = ", ".join(f"{name} {value:.4f}" for name, value in figures.items())
-        level = logging.INFO if math.isfinite(evaluation.measured["loss"]) else logging.WARNING
+        level = logging.INFO if math.isfinite(evaluation.measured.get("loss", 0)) else logging.WARNING
         logger.log(level, f"step {step}: eval {shown}")
 
     def generate_samples(self, before_pass: BeforePass) -> list[list[int]]:

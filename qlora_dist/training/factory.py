@@ -28,6 +28,7 @@ from qlora_dist.training.evaluator import Evaluator, complete_reference, load_re
 from qlora_dist.training.grpo import GRPOUpdates
 from qlora_dist.training.prepare import RunPlan
 from qlora_dist.training.results import write_best_model
+from qlora_dist.training.retain import RetainingUpdates
 from qlora_dist.training.session import Session
 from qlora_dist.training.trainer import Trainer
 from qlora_dist.training.updates import CachedUpdates, UpdateSource
@@ -78,6 +79,8 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
         updates = GRPOUpdates(run, engine, session.folder)
     elif run.distillation:
         updates = DistillUpdates(run, engine, session)
+    elif run.retained:
+        updates = RetainingUpdates(run, engine, objective, session)
     if checkpoint:
         engine.restore(checkpoint, progress)
 

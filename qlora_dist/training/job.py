@@ -35,6 +35,7 @@ from qlora_dist.training.results import (
     copy_model_files,
     describe_multimodal_base,
     final_evaluation,
+    format_held_out_figures,
     format_preference_accuracy,
     format_run_summary,
     format_stored_scores,
@@ -103,7 +104,8 @@ def run_in_session(
     if (folder.path / REPORT_FILE).exists():
         logger.info(f"The report is {folder.path / REPORT_FILE}")
     session.ranks.barrier()  # The writer's files are whole by now.
-    return TrainingOutcome(result.found_in(folder.path), format_preference_accuracy(result) + scores)
+    last_lines = [*format_preference_accuracy(result), *scores, *format_held_out_figures(result, run)]
+    return TrainingOutcome(result.found_in(folder.path), last_lines)
 
 
 def _train(

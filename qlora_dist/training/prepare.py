@@ -46,10 +46,12 @@ from qlora_dist.models.source import ModelSource
 from qlora_dist.rl.distillation import Distillation, open_teacher
 from qlora_dist.rl.environment import Environment, prompt_eval_set
 from qlora_dist.rl.last_batch import refuse_changed_rewards
+from qlora_dist.rl.retention import Retention, refuse_unknown_tokens
 from qlora_dist.rl.rollout import read_prompt_rows
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
+from qlora_dist.training.retained_plan import RetainedPlan
 from qlora_dist.training.reward_report import RewardedPair
 from qlora_dist.training.schedule import (
     BestMetricState,
@@ -64,6 +66,7 @@ from qlora_dist.training.schedule import (
     warn_of_kto_imbalance,
 )
 from qlora_dist.training.session import Session
+from qlora_dist.training.source_losses import name_source_losses
 from qlora_dist.vision.encoder import build_image_source
 from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
 
@@ -146,6 +149,9 @@ class RunPlan:
     environment: Environment | None
     """The rewards and tools of a run that samples its completions."""
     distillation: Distillation | None
+    retained: RetainedPlan | None
+    source_losses: dict[int, str]
+    """The name of each held-out source's loss, if there are several."""
     samples: list[ReportSample]
     loads_initial_weights: bool
     """Whether the model, until a checkpoint is restored, is the one that the run started from."""
@@ -156,6 +162,10 @@ class RunPlan:
     def progress(self) -> TrainingState:
         """The run's state as this start finds it."""
         return self.resume.progress or TrainingState()
+
+    @property
+    def has_evaluation(self) -> bool:
+        return self.data.eval is not None or self.retained is not None
 
 
 def prepare_run(settings: Settings, session: Session) -> RunPlan:
@@ -178,7 +188,6 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     init_adapter = open_init_adapter(settings, own_adapter)
     settings = _resolve_batch_size(settings, resume.record, launch.first_world_size() or ranks.world_size)
     settings, source = resolve_training_settings(settings, init_adapter, ranks, resume.record)
-    validate_best_model_metric(settings)
     if settings.run.push_to_hub and ranks.rank == 0:
         prepare_hub_repo(settings.run)
     with ranks.local_main_first():
@@ -196,6 +205,8 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     data = _prepare_examples(
         settings, source, processor, inherited, date, rollout_options(settings, loader), ranks
     )
+    source_losses = name_source_losses(settings, data, data.eval)
+    validate_best_model_metric(settings, source_losses.values())
     pack_to = data.max_length if settings.data.packing else None
     batch_size, seed = settings.batch.update_size(ranks.world_size), settings.optimizer.seed
     batches = GlobalBatchSampler(
@@ -228,6 +239,11 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
             source.context_length,
         )
         lengths = lengths_for_choices(lengths, eval_set.choice_prompts, trains=True)
+    retained = retention = None
+    if settings.retain.retain_dataset:
+        retained = RetainedPlan.of(settings, data, batches.steps_per_epoch, planner, meta_model, resume)
+        retention, is_trained = retained.retention, bool(settings.retain.retain_weight)
+        lengths = retention.lengths(lengths, on_cpu=ranks.device.is_cpu, is_trained=is_trained)
 
     # A run's own adapter has all the token rows that its first start chose.
     has_own_adapter = ranks.broadcast(own_adapter is not None)
@@ -240,12 +256,15 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         data.image_store,
         _earlier_step(resume.progress, ranks),
     )
-    samples = _plan_generation(engine, data, eval_set)
+    if retention:
+        refuse_unknown_tokens(retention.rows, engine.untrained_tokens, source.tokenizer)
+        retention.open_weights()
+    samples = _plan_generation(engine, data, eval_set, retention)
     if eval_set:
         warn_if_prompts_are_repeated(engine, eval_set.choice_prompts)
         compile_eval_schema(engine, eval_set, source.tokenizer)
         _refuse_other_schema_for_best(settings, resume, eval_set)
-    record = _make_run_record(engine, data, resume, date, distillation)
+    record = _make_run_record(engine, data, resume, date, distillation, retention)
     engine.images = build_image_source(
         data, processor, settings.data, record.model_fingerprint, settings.model.dtype, ranks
     )
@@ -268,6 +287,8 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         eval_set,
         environment,
         distillation,
+        retained,
+        source_losses,
         samples,
         not has_own_adapter,
     )
@@ -363,8 +384,10 @@ def _earlier_step(progress: TrainingState | None, ranks: Ranks) -> tuple[str, in
     return None
 
 
-def _plan_generation(engine: EnginePlan, data: PreparedData, eval_set: EvalSet | None) -> list[ReportSample]:
-    """Chooses the report's prompts, and prepares the engine to generate for them and for `eval_set`."""
+def _plan_generation(
+    engine: EnginePlan, data: PreparedData, eval_set: EvalSet | None, retention: Retention | None
+) -> list[ReportSample]:
+    """Chooses the report's prompts, and prepares the engine to generate for them and for the others."""
     if engine.settings.model.has_score_head:
         return []
     most_tokens = min(
@@ -387,6 +410,8 @@ def _plan_generation(engine: EnginePlan, data: PreparedData, eval_set: EvalSet |
     if eval_set and not eval_set.choice_prompts:
         teacher = engine.lengths.teacher
         lengths.append(eval_set.max_sequence_length + (teacher.extra_tokens if teacher else 0))
+    if retention and retention.longest_decoded:
+        lengths.append(retention.longest_decoded)
     if lengths:
         engine.plan_decoding(data.prompt_format.stop_token_ids, max(lengths))
     return samples
@@ -421,6 +446,7 @@ def _make_run_record(
     resume: ResumeState,
     date: datetime.date,
     distillation: Distillation | None,
+    retention: Retention | None,
 ) -> RunRecord:
     settings, ranks = engine.settings, engine.planner.ranks
     first = settings.adapter.init_adapter
@@ -435,10 +461,11 @@ def _make_run_record(
         first_adapter_path=ranks.broadcast(
             first if is_url(first) else str(Path(first).expanduser().absolute())
         )
-        if first and settings.objective.needs_reference
+        if first and (settings.objective.needs_reference or retention)
         else None,
         teacher_fingerprint=distillation.open_weights() if distillation else None,
         teacher_path=ranks.broadcast(distillation.teacher_path) if distillation else None,
+        retain_fingerprint=retention.rows.fingerprint if retention else None,
     )
     return RunRecord(
         settings=settings.replace(max_length=data.max_length).fixed_on_resume(),

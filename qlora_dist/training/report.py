@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from qlora_dist.config.data import parse_dataset_specs
 from qlora_dist.config.model import PREQUANTIZED_FORMATS, AdapterSettings
+from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import PATH_FLAGS, Settings
 from qlora_dist.eval.eval_set import ScoreReport
 from qlora_dist.result import RankResult, RunResult
@@ -70,9 +71,11 @@ class HtmlReport:
     extremes: Mapping[str, Sequence[ShownCompletion]] = field(default_factory=dict)
     """The best and the worst of the completions that a run sampled towards its end."""
     rewarded_pairs: Sequence[RewardedPair] = ()
+    source_losses: Sequence[str] = ()
+    """The name of each held-out source's loss, if there are several."""
 
     def to_html(self) -> bytes:
-        scores = list(self.scores.means) if self.scores else []
+        scores = [*self.source_losses, *(self.scores.means if self.scores else ())]
         charts = draw_charts(self.metrics, self.resumed_at, self.result.ranks, scores)
         return render_html_page("report.html.jinja", vars(self), charts)
 
@@ -159,6 +162,10 @@ def draw_charts(
             if key in keys
         } | {"Loss": over_updates(curve("loss", "training"))}
         scores = [name for name in scores if name != "reward"]
+    if f"eval_{RETAIN_KL}" in keys:
+        leading["Drift on the retained set, KL in nats"] = over_updates(
+            curve(RETAIN_KL, "training"), curve(f"eval_{RETAIN_KL}", "held out", _ORANGE), rangemode="tozero"
+        )
     return {
         **leading,
         **{f"Held-out {name}": over_updates(curve(f"eval_{name}", "held out", _ORANGE)) for name in scores},

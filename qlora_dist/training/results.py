@@ -21,6 +21,7 @@ from qlora_dist.checkpoint.folder import (
 )
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE, TrainingState
 from qlora_dist.config.model import PREQUANTIZED_FORMATS
+from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import ImageStore
 from qlora_dist.data.images import decode_with_images
@@ -137,6 +138,23 @@ def format_preference_accuracy(result: RunResult) -> list[str]:
     )
     margin = f" The mean margin is {lead:.3g}." if lead is not None else ""
     return [f"Accuracy: in {accuracy:.1%} of the held-out {what}.{margin}"]
+
+
+def format_held_out_figures(result: RunResult, run: RunPlan) -> list[str]:
+    """The loss of each held-out source, and the drift on a retained set."""
+    figures, before = result.eval_metrics, result.base_metrics
+    lines = [
+        f"eval_{name}: {f'{before[name]:.4f} before, ' if name in before else ''}{figures[name]:.4f} after."
+        for name in run.source_losses.values()
+        if name in figures
+    ]
+    if run.retained and RETAIN_KL in figures:
+        rows = run.retained.retention.rows
+        lines.append(
+            f"Drift: eval_{RETAIN_KL} is {figures[RETAIN_KL]:.4f} nats for each token, from the model that the run"
+            f" started as, on {rows.count_rows(rows.held_out):,} held-out row(s) of --retain_dataset."
+        )
+    return lines
 
 
 def format_stored_scores(result: RunResult, settings: Settings) -> list[str]:
@@ -259,6 +277,7 @@ def make_report(
     run: RunPlan,
     folder: Path,
 ) -> HtmlReport:
+    retained = run.retained
     report = HtmlReport(
         base_model=run.settings.model.base_model,
         result=result,
@@ -266,8 +285,11 @@ def make_report(
         total_steps=run.intervals.total_steps,
         metrics=read_metrics(folder),
         resumed_at=progress.resumed_at,
-        data_lines=format_data_summary(run.data.summary),
-        data_warnings=list(dataset_warnings(run.data.summary)),
+        data_lines=[*format_data_summary(run.data.summary), *(retained.description if retained else ())],
+        data_warnings=[
+            *dataset_warnings(run.data.summary),
+            *(retained.retention.rows.warnings if retained else ()),
+        ],
         exchanges=[
             _decode_report_sample(
                 sample, run.engine.source.tokenizer, run.engine.decoding.stops, run.data.image_store
@@ -278,6 +300,7 @@ def make_report(
         scores=scores,
         run_warnings=[],
         rewarded_pairs=run.rewarded_pairs,
+        source_losses=list(run.source_losses.values()),
         settings=run.settings.to_yaml(),
         extremes=best_and_worst(folder / COMPLETIONS_FILE, _first_shown_step(result, run))
         if run.environment

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -17,6 +17,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from qlora_dist.checkpoint.format import RunRecord
 from qlora_dist.checkpoint.resume import RUN_LENGTH_FLAGS, ResumeState
+from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import FLAG_FIELDS, EvaluationSettings, Settings
 from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.data.cache import TokenizedDataset
@@ -60,6 +61,8 @@ class Intervals:
                 return Fraction(steps_per_epoch)
             return Fraction(steps).limit_denominator(10**9) * (total if steps < 1 else 1)
 
+        retains = settings.retain.retain_dataset is not None
+        has_eval = has_eval or retains
         evaluates = has_eval and run.eval_strategy != "no"
         saves = run.save_strategy != "no"
         return cls(
@@ -70,6 +73,7 @@ class Intervals:
             save_every=interval(run.save_steps) if saves else None,
             evaluates_at_start=has_eval and settings.evaluation.evaluates_on_start,
             evaluates_at_end=evaluates
+            or retains
             or run.max_eval_loss is not None
             or (has_eval and settings.evaluation.scores_completions),
             save_seconds=60 * run.save_minutes if saves and not run.save_only_model else math.inf,
@@ -224,9 +228,11 @@ def refuse_idle_flags(settings: Settings, *, has_eval: bool) -> None:
     ]
     asked += ["max_eval_loss"] * (flags["max_eval_loss"] is not None)
     asked += ["eval_strategy"] * (flags["eval_strategy"] in ("epoch", "steps"))
-    if asked and not has_eval:
+    # A retained set has held-out rows of its own, though they give no loss.
+    allowed = ("eval_steps", "eval_on_start", "eval_strategy") if settings.retain.retain_dataset else ()
+    if not has_eval and (idle := [name for name in asked if name not in allowed]):
         raise InputError(
-            f"--{asked[0]} needs held-out data, and there is none.",
+            f"--{idle[0]} needs held-out data, and there is none.",
             "Add --eval_dataset; or --eval_fraction, whose rows are then not trained on.",
         )
     if flags["eval_strategy"] == "no" and (
@@ -246,9 +252,10 @@ def refuse_missing_trackers(names: Sequence[str]) -> None:
         )
 
 
-def validate_best_model_metric(settings: Settings) -> None:
+def validate_best_model_metric(settings: Settings, source_losses: Iterable[str]) -> None:
     evaluation = settings.evaluation
-    names = ["loss", *objective_metric_names(settings), *evaluation.metrics]
+    names = ["loss", *source_losses, *objective_metric_names(settings), *evaluation.metrics]
+    names += [RETAIN_KL] * bool(settings.retain.retain_dataset)
     if evaluation.best_metric_name not in names:
         raise InputError(
             f"--metric_for_best_model {evaluation.metric_for_best_model} is no figure of this run.",
@@ -297,7 +304,8 @@ class Evaluation:
 
     @property
     def loss(self) -> float | None:
-        return self.measured["loss"] if math.isfinite(self.measured["loss"]) else None
+        """None also if only a retained set was evaluated."""
+        return loss if math.isfinite(loss := self.measured.get("loss", math.nan)) else None
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -33,8 +33,8 @@ def find_inputs(settings: Settings, config_file: str | None) -> dict[Path, str]:
         *(("reward_funcs", spec.file) for spec in settings.grpo.reward_specs),
         *(("tools", spec.file) for spec in settings.grpo.tool_specs),
     ]
-    for flag, sources in (("dataset", data.dataset), ("eval_dataset", data.eval_dataset)):
-        for source in parse_dataset_specs(sources, flag) if sources else ():
+    for flag, sources in settings.data_sources.items():
+        for source in parse_dataset_specs(sources, flag):
             pattern = os.path.expanduser(source.path)  # noqa: PTH111
             named += [(flag, it) for it in (source.path, *glob.glob(pattern, recursive=True))]  # noqa: PTH207
     inputs: dict[Path, str] = {}

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from qlora_dist.checkpoint.format import TrainingState, checkpoint_name
 from qlora_dist.checkpoint.write import CheckpointWriter
+from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.engine.core import EngineCore
 from qlora_dist.losses.base import detect_chosen_logp_collapse
 from qlora_dist.result import METRICS_FILE, MetricsFile
@@ -86,7 +87,7 @@ class Trainer:
                     asks_log, asks_evaluation, asks_save = self._poll_callbacks()
                     if intervals.logs(progress.step) or asks_log:
                         display.show(self._log(metrics))
-                    if self._evaluation_is_due or (asks_evaluation and self.run.data.eval):
+                    if self._evaluation_is_due or (asks_evaluation and self.run.has_evaluation):
                         self.evaluate()
                     is_last = bool(self._reason_to_end and intervals.save_every)
                     if intervals.saves(progress.step) or self._timed_save_is_due or asks_save or is_last:
@@ -108,9 +109,15 @@ class Trainer:
         engine.strategy.waits.begin()
 
         update = self.updates.next_update(self.callbacks.state, self.before_pass)
+        second = update.retained
         losses = engine.forward_backward(
-            update.objective, update.groups, self.before_pass, upcoming=update.upcoming
+            update.objective,
+            update.groups,
+            self.before_pass,
+            ends_update=not second,
+            upcoming=update.upcoming,
         )
+        drift = second and engine.forward_backward(second.objective, second.groups, self.before_pass)
 
         self.callbacks.call_event("on_pre_optimizer_step")
         learning_rate = float(self.scheduler.get_last_lr()[0])
@@ -120,6 +127,7 @@ class Trainer:
         self.scheduler.step()
 
         means = losses.to_dict() | self.updates.finish_update(update)
+        means |= {RETAIN_KL: drift.to_dict()[RETAIN_KL]} if drift else {}
         loss = means.pop("loss")
         progress.count_update(loss, update.tokens)
         self._unlogged += [means] if means and math.isfinite(loss) else []
@@ -151,7 +159,7 @@ class Trainer:
         self.evaluator.record(evaluation, self.before_pass)
         self._time_left.record_evaluation(time.monotonic() - started)
         if evaluation.step:
-            self.progress.count_evaluation(evaluation.measured["loss"])
+            self.progress.count_evaluation(evaluation.measured.get("loss", math.nan))
         self.metrics_file.append({"step": evaluation.step, **evaluation.logged})
         self.callbacks.log(evaluation.logged)
         self._warn_of_collapse()
@@ -169,7 +177,7 @@ class Trainer:
         progress.loss_scale = self.engine.loss_scale.value
         progress.loss_scale_good_updates = self.engine.loss_scale.good_updates
         files = {METRICS_FILE: self.metrics_file.content(), **self.updates.checkpoint_files()}
-        if self.run.data.eval is not None:
+        if self.run.has_evaluation:
             files[EVALUATIONS_FILE] = self.evaluator.best_state.to_bytes()
         if self._unlogged:
             files[_UNLOGGED_FILE] = json_bytes(self._unlogged)

@@ -26,6 +26,8 @@ class Update:
     """Those whose images are read ahead."""
     forward_passes: Sequence[Sequence[ExampleGroup]] = ()
     """What was sampled or scored for it, with no gradient."""
+    retained: "Update | None" = None
+    """A second term, on retained rows, whose gradient is added."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class CachedUpdates(UpdateSource):
     ) -> tuple[dict[str, float], ScoredCompletions | None]:
         run, engine = self.run, self.engine
         assert run.data.eval is not None
-        measured = evaluate_loss(engine, self.objective, run.data.eval, before_pass)
+        measured = evaluate_loss(engine, self.objective, run.data.eval, before_pass, run.source_losses)
         tokenizer = run.engine.source.tokenizer
         return measured, score_eval_set(
             engine, run.eval_set, tokenizer, before_pass

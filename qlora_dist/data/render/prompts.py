@@ -36,6 +36,8 @@ class RolloutOptions:
     """The schemas of --tools, which every prompt shows in place of its row's own."""
     keeps_answers: bool = False
     """Whether every row must have an answer, whose tokens are kept beside its prompt."""
+    takes_any_row: bool = False
+    """Whether a row that has an answer becomes sft's example, and only the others prompts."""
 
 
 @dataclass(frozen=True, kw_only=True)
