@@ -268,9 +268,7 @@ def prepare_data(
         settings, tokenizer, context_length, vocab_size, start_date, objective, processor, inherited, rollouts
     )
     training, held_out = _find_sources(settings)
-    if keeps_every_row:
-        training = [dataclasses.replace(it, spec=dataclasses.replace(it.spec, weight=1.0)) for it in training]
-    else:
+    if not keeps_every_row:
         report_skipped_files([*training, *held_out], settings.has_legacy_rules)
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
     planner, training_plans, held_out_plans = pipeline.plan_sources(training, held_out, trained)
@@ -286,6 +284,7 @@ def prepare_data(
         held_out=held_out_plans,
         eval_fraction=None if keeps_every_row else settings.eval_fraction,
         deduplicate=settings.deduplicate and not keeps_every_row,
+        applies_weights=not keeps_every_row,
         show_progress=show_progress,
         shows_images=bool(processor) and any(map(first_rows_have_images, training_plans)),
         stratifies=splits_by_label(settings.choices) if stratifies is None else stratifies,
@@ -479,6 +478,7 @@ def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], rollout
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
             (converter.length_limit, converter.vocab_size, converter.objective, json.dumps(rollouts)),
             (build.eval_fraction, build.deduplicate, build.stratifies, build.training[0].settings.choices),
+            build.applies_weights,
             rules and (rules.processor.identity, rules.resolver.may_fetch),
         ]
     )

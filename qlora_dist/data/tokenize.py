@@ -94,6 +94,7 @@ class TokenCacheBuilder:
     """Whether the first rows have images. Each takes far longer than its few bytes in a row suggest."""
     stratifies: bool = False
     """Whether `eval_fraction` is taken of each label."""
+    applies_weights: bool = True
 
     @property
     def image_folders(self) -> list[Path]:
@@ -138,7 +139,7 @@ class TokenCacheBuilder:
             )
             held_out = [picked]
         weighted = [
-            repeat_by_source_weight(index, it.source.spec.weight)
+            repeat_by_source_weight(index, it.source.spec.weight if self.applies_weights else 1)
             for index, it in zip(training, self.training, strict=True)
         ]
 

@@ -49,6 +49,6 @@ def variants(flags, tmp_path_factory):
         "lora": flags,
         "adapter": flags | {"init_adapter": str(folder / "lora"), "lora_r": None},
         "dora": flags | {"init_adapter": str(folder / "dora"), "lora_r": None},
-        # At the start, the embeddings that only retained rows use get rounding as their gradient. Adam would scale it up.
+        # At first, embeddings that only retained rows use have rounding as their gradient, which Adam scales up.
         "full": flags | {"lora_r": 0, "learning_rate": 3e-3, "adam_epsilon": 1e-5},
     }

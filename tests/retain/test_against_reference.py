@@ -94,6 +94,8 @@ def test_a_run_and_its_evaluation_are_those_of_plain_peft(variants, tmp_path, va
 
 
 def test_with_a_weight_of_0_it_only_measures_and_with_one_the_model_drifts_less(flags, tmp_path):
+    prompts = [{"prompt": it["prompt"]} for it in chat_rows(30)]
+    flags = flags | {"retain_dataset": tiny.write_jsonl(tmp_path / "prompts.jsonl", prompts)}
     noisy = flags | {"lora_dropout": 0.1, "neftune_noise_alpha": 5, "eval_steps": 2, "max_steps": 6}
     noisy |= {"eval_dataset": None, "per_device_batch_size": None}
     without = {name: it for name, it in noisy.items() if "retain" not in name and name != "eval_steps"}
@@ -111,8 +113,8 @@ def test_with_a_weight_of_0_it_only_measures_and_with_one_the_model_drifts_less(
 
     # Only what a run reaches is answered, and by the reference, however far the model has moved by then.
     answers = written_answers(measured)
-    assert answers and answers.keys() <= set(retained_set(flags).held_out.tolist())
-    assert answers.items() < written_answers(held).items()
+    assert answers.keys() == set(retained_set(flags).held_out.tolist())
+    assert answers.items() < written_answers(held).items() and len(written_answers(held)) == 3 + 6 * 2
 
     drift = measured.result["eval_metrics"]["retain_kl"]
     assert drift == measured.column("eval_retain_kl")[-1] and measured.result["eval_loss"] is None
