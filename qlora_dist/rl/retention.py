@@ -85,7 +85,7 @@ class Retention:
     ) -> "Retention":
         """The `reference` is what the planned model began as. All ranks call this."""
         if meta_model.lora_config and not (reference.adapter or meta_model.frozen_values):
-            plan = TeacherPlan(planner, meta_model, {}, "reference")
+            plan = TeacherPlan(planner, meta_model, {}, has_same_base=True, role="reference")
         else:
             quantization = reference.quantization
             plan = TeacherPlan.of(
