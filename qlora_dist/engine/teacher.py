@@ -178,6 +178,10 @@ class Teacher:
             complete(requests)
         self._engine.drop_replica()
 
+    def drop_head(self) -> None:
+        """Frees its copy of a sharded LM head, until `logits` needs it again."""
+        self._head.recorded = None
+
     def close(self) -> None:
         if self._adapter is None:
             self._engine.close()

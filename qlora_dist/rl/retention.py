@@ -181,6 +181,7 @@ class RetainedReference:
                 found = self.engine.log_probs(groups, before_pass, head_function=head_function)
             total -= sum(it.double().sum().item() for it in found)
             tokens += sum(map(len, found))
+        self.teacher.drop_head()  # A run that only measures has planned no room for it.
         return total / tokens
 
     def checkpoint_files(self) -> dict[str, bytes]:

@@ -88,7 +88,11 @@ def make_run_arguments(
         **vars(settings.adapter),
         **vars(optimizer),
         **{name: value for name, value in vars(settings.objective).items() if value is not None},
-        **{name: value for name, value in settings.to_flat().items() if name in {*GRPO_FLAGS, "lmbda"}},
+        **{
+            name: value
+            for name, value in settings.to_flat().items()
+            if name in {*GRPO_FLAGS, "lmbda", "retain_weight"}
+        },
         **{name: getattr(args, name) for name in given},
         "num_epochs": intervals.total_steps / intervals.steps_per_epoch,
         "global_batch_size": settings.batch.update_size(launch.world_size()),

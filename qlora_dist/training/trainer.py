@@ -140,6 +140,8 @@ class Trainer:
             shares_prefixes=engine.shares_prefixes,
             image_tokens=engine.encoded_image_tokens - image_tokens,
         )
+        if second:
+            self._throughput.record_update(second, 0, 0, shares_prefixes=engine.shares_prefixes)
         metrics = {"grad_norm": output.grad_norm, "learning_rate": learning_rate}
         # A float16 run finds its loss scale by overflowing, which is no failure.
         if self._has_diverged(output.skipped, is_overflow=could_shrink_scale and math.isfinite(loss)):

@@ -7,6 +7,7 @@ from qlora_dist.rl.retention import ANSWERS_FILE
 from qlora_dist.tools.inspect import tokenize_without_weights
 from tests import tiny
 from tests.export.adapters import peft_adapter
+from tests.vision.runs import image_index, seeing  # noqa: F401
 
 
 def chat_rows(count):

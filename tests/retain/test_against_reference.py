@@ -155,3 +155,13 @@ def test_an_update_has_the_routers_balance_loss_once(flags, tmp_path):
         for name, it in (("held", flags), ("free", without))
     )
     assert held == pytest.approx(free, rel=1e-4)  # At the start, the KL has no gradient.
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_on_images_retains_text(flags, seeing, tmp_path, ranks):
+    own = {name: it for name, it in flags.items() if "retain" in name} | {"train_vision": True}
+    without = train(tmp_path / "free", **seeing("gemma3"), train_vision=True).succeeded()
+    outcome = train(tmp_path / "held", ranks, **seeing("gemma3") | own).succeeded()
+    assert outcome.column("grad_norm")[0] == pytest.approx(without.column("grad_norm")[0], rel=1e-4)
+    assert abs(outcome.column("retain_kl")[0]) < 1e-6 < outcome.column("eval_retain_kl")[-1]

@@ -1,13 +1,14 @@
 """A run with a retained set is one run on any layout, and over a resume."""
 
 import functools
+import json
 import shutil
 
 import pytest
 
 from tests import tiny
 from tests.distill.test_same_run import ALL_LAYOUTS
-from tests.ranks import train
+from tests.ranks import command, train
 from tests.retain.conftest import chat_rows, written_answers
 from tests.runtime import faults
 from tests.sweeps import sweep
@@ -65,3 +66,19 @@ def test_it_goes_on_after_a_kill_only_with_its_own_reference_and_rows(variants, 
     resumed = train(folder, 2, **flags, strategy="fsdp")
     assert "checkpoint-2" in resumed.console
     assert_same_run(resumed, unbroken("adapter"))
+
+
+@pytest.mark.exhaustive
+def test_a_sweep_over_the_weight_shows_each_trials_drift_and_may_rank_by_it(flags, unbroken, tmp_path):
+    grid = {"retain_weight": [0, 3]}
+    own = {
+        "retain_weight": None,
+        "grid": grid,
+        "metric_for_best_model": "eval_retain_kl",
+        "output_dir": tmp_path,
+    }
+    assert "eval_retain_kl" in command("sweep", **flags | own).succeeded().stdout.splitlines()[0]
+    table = json.loads((tmp_path / "sweep.json").read_text())
+    free, held = (it["result"]["eval_metrics"]["retain_kl"] for it in table["trials"])
+    assert free > held == unbroken("lora").result["eval_metrics"]["retain_kl"]
+    assert table["best"] == table["trials"][1]["folder"]
