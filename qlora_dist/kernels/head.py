@@ -153,6 +153,23 @@ def head_logits(hidden: Tensor, head: LMHeadWeights, options: LMHeadOptions) -> 
         return _scale_and_cap(logits if head.bias is None else logits + head.bias, options)
 
 
+def streamed_logits(
+    hidden: Tensor, head: LMHeadWeights, options: LMHeadOptions
+) -> Iterator[tuple[slice, int, Tensor]]:
+    """Yield a range of tokens, the first of a range of token ids, and that tile of the float32 logits."""
+    inputs = hidden.to(options.dtype)
+    for chunk, ids, rows in _vocabulary_tiles(head, len(hidden), options.dtype):
+        logits = matmul(inputs[chunk], rows.T).float()
+        if head.rows is not None and head.row_ids is not None:
+            inside = (ids.start <= head.row_ids) & (head.row_ids < ids.stop)
+            logits[:, head.row_ids[inside] - ids.start] = hidden[chunk].float() @ head.rows[inside].float().T
+        yield (
+            chunk,
+            ids.start,
+            _scale_and_cap(logits if head.bias is None else logits + head.bias[ids], options),
+        )
+
+
 def cross_entropy_in_place(logits: Tensor, targets: Tensor, options: LMHeadOptions) -> Tensor:
     """Return each token's loss, and overwrite the unscaled `logits` with its gradient."""
     if options.softmax:
