@@ -31,7 +31,8 @@ from qlora_dist.generation.scheduler import DecodingPlan
 from qlora_dist.kernels.layers import matmul
 from qlora_dist.kernels.registry import DEVICE_SPECIFIC_KERNELS
 from qlora_dist.memory.network_tuner import gathered_group_sizes
-from qlora_dist.memory.planner import DataLengths, describe_memory_plan
+from qlora_dist.memory.options import describe_memory_plan
+from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import StepPlan, explain_out_of_memory, make_memory_planner, plan_step
 from qlora_dist.models.load import WeightReader, model_fingerprint
 from qlora_dist.models.lora import (
@@ -253,8 +254,10 @@ def _log_memory_plan(step: StepPlan, settings: Settings, meta_model: MetaModel, 
         f" about {format_bytes(plan.peak.total)} of {format_bytes(step.memory)} for each rank."
     )
     if not plan.fits:
+        objective = settings.objective.objective
+        command = "qlora-dist plan" + f" --objective {objective}" * (objective != "sft")
         logger.warning(
-            f"This run probably won't fit in memory. `qlora-dist plan{' --objective grpo' * bool(sampling)}` with the"
+            f"This run probably won't fit in memory. `{command}` with the"
             f" same flags says what would: more ranks, --strategy fsdp, --offload true, or a lower {shorter}."
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qlora_dist.distributed.speeds import MeasuredSpeeds
-from qlora_dist.memory.estimate import ParallelSetup
+from qlora_dist.memory.options import ParallelSetup
 from qlora_dist.memory.planner import MemoryPlan, MemoryPlanner
 from qlora_dist.memory.sizes import UpdateTokens, count_flops
 from qlora_dist.memory.traffic import count_exchanges, count_gathers, count_replica_reductions
@@ -140,6 +140,7 @@ class NetworkTuner:
         )
         split = setup.sequence_parallel
         flops = count_flops(sizes, work, plan.choices.checkpointed_blocks) / split
+        flops += setup.teacher.count_flops(work) / split if setup.teacher else 0
         gathering = exchanging = 0.0
         if gathered_group_sizes(setup):
             within = count_gathers(sizes, plan, work.tokens / split, micro_batches)
@@ -213,7 +214,7 @@ def gathered_group_sizes(setup: ParallelSetup) -> set[int]:
 
 
 def _samples_as_fast(plan: MemoryPlan, usual: MemoryPlan) -> bool:
-    """Larger shards may leave too little room for GRPO's sampling, which takes far longer than its training."""
+    """Larger shards may leave too little room for sampling, which takes far longer than training."""
     return not (plan.sampling and usual.sampling) or plan.sampling.cost <= usual.sampling.cost
 
 

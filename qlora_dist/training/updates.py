@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from transformers import TrainerState
 
+from qlora_dist.data.cache import Example
 from qlora_dist.engine.core import BeforePass, EngineCore
 from qlora_dist.eval.eval_set import ScoredCompletions
 from qlora_dist.losses.base import ExampleGroup, Objective
@@ -28,6 +29,8 @@ class Update:
     """What was sampled or scored for it, with no gradient."""
     retained: "Update | None" = None
     """A second term, on retained rows, whose gradient is added."""
+    teacher_examples: Sequence[Example] = ()
+    """What a teacher reads for it."""
 
 
 @dataclass(frozen=True)
