@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +48,7 @@ from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.sources import DataSource, find_eval_splits, report_skipped_files, resolve_source
 from qlora_dist.data.render.choices import with_choices_column
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizerTestCase
+from qlora_dist.data.render.mixed_rows import MixedRowTokenizer
 from qlora_dist.data.render.prompt_format import (
     SHARED_DEFAULTS_KEY,
     Prompt,
@@ -224,13 +225,10 @@ class DataPipeline:
             )
             prompt_format = dataclasses.replace(prompt_format, inherited=self._defaults)
             prompt_format = with_choices_column(prompt_format, (it := settings.asked_choices) and it.column)
-            make = (
-                functools.partial(
-                    PromptTokenizer, tools=self.rollouts.tools, keeps_answers=self.rollouts.keeps_answers
-                )
-                if self.rollouts
-                else RowTokenizer
-            )
+            make: Callable[..., RowTokenizer] = RowTokenizer
+            if rollouts := self.rollouts:
+                kind = MixedRowTokenizer if rollouts.takes_any_row else PromptTokenizer
+                make = functools.partial(kind, tools=rollouts.tools, keeps_answers=rollouts.keeps_answers)
             self._row_tokenizers[key] = make(
                 formatter=PromptRenderer(prompt_format, self._vocabulary),
                 completion_only=settings.completion_only if self.objective == "sft" else None,
@@ -270,9 +268,7 @@ def prepare_data(
         settings, tokenizer, context_length, vocab_size, start_date, objective, processor, inherited, rollouts
     )
     training, held_out = _find_sources(settings)
-    if keeps_every_row:
-        training = [dataclasses.replace(it, spec=dataclasses.replace(it.spec, weight=1.0)) for it in training]
-    else:
+    if not keeps_every_row:
         report_skipped_files([*training, *held_out], settings.has_legacy_rules)
     digests = {path: file_digest(path) for source in (*training, *held_out) for path in source.files}
     planner, training_plans, held_out_plans = pipeline.plan_sources(training, held_out, trained)
@@ -288,6 +284,7 @@ def prepare_data(
         held_out=held_out_plans,
         eval_fraction=None if keeps_every_row else settings.eval_fraction,
         deduplicate=settings.deduplicate and not keeps_every_row,
+        applies_weights=not keeps_every_row,
         show_progress=show_progress,
         shows_images=bool(processor) and any(map(first_rows_have_images, training_plans)),
         stratifies=splits_by_label(settings.choices) if stratifies is None else stratifies,
@@ -303,7 +300,8 @@ def prepare_data(
         if changed := next((path for path, digest in digests.items() if file_digest(path) != digest), None):
             raise InputError(f"{changed} changed while it was being read.", "Start again once it is written.")
 
-    key = _token_cache_key(build, digests, rollouts and [rollouts.tools, rollouts.keeps_answers])
+    kept = rollouts and [rollouts.tools, rollouts.keeps_answers, rollouts.takes_any_row]
+    key = _token_cache_key(build, digests, kept)
     while True:
         folder = find_or_build_cache(cache_root(settings.cache_dir), key, write)
         record = json.loads((folder / CACHE_RECORD_FILE).read_text())
@@ -480,6 +478,7 @@ def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], rollout
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
             (converter.length_limit, converter.vocab_size, converter.objective, json.dumps(rollouts)),
             (build.eval_fraction, build.deduplicate, build.stratifies, build.training[0].settings.choices),
+            build.applies_weights,
             rules and (rules.processor.identity, rules.resolver.may_fetch),
         ]
     )

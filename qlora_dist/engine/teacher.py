@@ -47,6 +47,8 @@ class TeacherPlan:
     """If it runs on the student's base weights: its adapter, which may be empty."""
     has_same_base: bool = False
     """Whether its base is the student's, quantised alike. It may still be loaded apart."""
+    role: str = "teacher"
+    """What the log calls it."""
     _reader: WeightReader | None = None
 
     @classmethod
@@ -58,6 +60,7 @@ class TeacherPlan:
         student_model: MetaModel,
         *,
         loadable: bool = True,
+        role: str = "teacher",
     ) -> "TeacherPlan":
         """It computes in the student's dtype. `loadable` is as for `ModelPlanner.build`."""
         own = student.source.settings
@@ -68,11 +71,11 @@ class TeacherPlan:
             meta_model = planner.build(loadable=loadable, kernels=student_model.kernels)
             shared = as_frozen_loras(meta_model)
             if not (obstacle := _obstacle_to_sharing(meta_model, shared, student_model)):
-                return cls(planner, meta_model, shared, has_same_base)
+                return cls(planner, meta_model, shared, has_same_base, role)
             logger.info(
-                f"The teacher can't share the student's base, since {obstacle}, so it is loaded apart."
+                f"The {role} can't share the student's base, since {obstacle}, so it is loaded apart."
             )
-        return cls(planner, planner.build(loadable=loadable), None, has_same_base)
+        return cls(planner, planner.build(loadable=loadable), None, has_same_base, role)
 
     def sizes(self, longest: int, extra_tokens: int = 0, *, on_cpu: bool) -> TeacherSizes:
         """For the memory plan. Its examples may have `extra_tokens` more than the student's `longest`."""
@@ -88,7 +91,7 @@ class TeacherPlan:
         planner = self.planner
         self._reader = planner.open_weights(self.meta_model)
         own = model_fingerprint(planner.source, self._reader.files) if planner.ranks.local_rank == 0 else None
-        return str(require_same_on_all_ranks(planner.ranks, "teacher", own))
+        return str(require_same_on_all_ranks(planner.ranks, self.role, own))
 
     def load(
         self,
@@ -101,10 +104,10 @@ class TeacherPlan:
             decodes and build_generation_config(self.planner.source, list(decodes[0])).eos_token_id
         ) or ()
         if self.shared is not None:
-            logger.info("The teacher shares the student's base weights.")
+            logger.info(f"The {self.role} shares the student's base weights.")
             return Teacher(student, self.shared, stops)
         assert self._reader
-        logger.info("Loading the teacher.")
+        logger.info(f"Loading the {self.role}.")
         theirs = student.plan
         step = plan_teacher_step(theirs.step)
         settings = theirs.settings.replace(base_matmul="exact")
@@ -177,6 +180,10 @@ class Teacher:
         with self._active(), self._engine.sampling(len(requests), before_pass, decoding) as complete:
             complete(requests)
         self._engine.drop_replica()
+
+    def drop_head(self) -> None:
+        """Frees its copy of a sharded LM head, until `logits` needs it again."""
+        self._head.recorded = None
 
     def close(self) -> None:
         if self._adapter is None:
