@@ -13,7 +13,10 @@ from qlora_dist.config.flags import (
 )
 from qlora_dist.errors import InputError
 
-_FLAGS_OF_A_DATASET = ("dataset", "eval_dataset", "eval_metric", "max_eval_loss", "choices", "json_schema")
+_FLAGS_OF_A_DATASET = (
+    *("dataset", "eval_dataset", "retain_dataset"),
+    *("eval_metric", "max_eval_loss", "choices", "json_schema"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -122,6 +122,15 @@ class RetainedSet:
         return self.store.lengths + self.new_tokens
 
     @property
+    def answer_lengths(self) -> np.ndarray:
+        """Of those, the tokens at which the two models are compared."""
+        return self.store.supervised + self.new_tokens
+
+    @property
+    def mean_row_tokens(self) -> float:
+        return float(self.lengths[self.trained].sum()) / self.count_rows(self.trained)
+
+    @property
     def longest_written(self) -> int:
         """The most tokens in a bare prompt with its answer. 0 if all rows have theirs."""
         return int(self.lengths[self.new_tokens > 0].max(initial=0))

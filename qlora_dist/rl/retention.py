@@ -40,6 +40,35 @@ def initial_model(source: ModelSource, init_adapter: SavedAdapter | None) -> Inf
     return InferenceModel(base, init_adapter, None, given.quantization, is_trained=False)
 
 
+def plan_reference(
+    reference: InferenceModel, planner: ModelPlanner, meta_model: MetaModel, *, loadable: bool = True
+) -> TeacherPlan:
+    """How the model that `meta_model` began as is held. For a new adapter, that is the same model with it off."""
+    if meta_model.lora_config and not (reference.adapter or meta_model.frozen_values):
+        return TeacherPlan(planner, meta_model, {}, has_same_base=True, role="reference")
+    return TeacherPlan.of(
+        reference, reference.quantization, planner, meta_model, loadable=loadable, role="reference"
+    )
+
+
+def with_reference(
+    lengths: DataLengths, plan: TeacherPlan, longest: int, supervised: int, *, on_cpu: bool, is_trained: bool
+) -> DataLengths:
+    """Adds the reference's sizes, and widens `lengths` to retained rows of `longest` and `supervised` tokens."""
+    reference = plan.sizes(max(longest, lengths.longest), on_cpu=on_cpu)
+    if not is_trained:
+        # Other micro-batches would round otherwise, and a pass with no gradient needs little memory.
+        is_free = reference.shares_base and reference.takes_batches
+        return lengths if is_free else dataclasses.replace(lengths, teacher=reference)
+    return dataclasses.replace(
+        lengths,
+        longest=max(lengths.longest, longest),
+        row=max(lengths.row, longest),
+        supervised=lengths.supervised and max(lengths.supervised, supervised),
+        teacher=reference,
+    )
+
+
 def tokens_added_since(reference: InferenceModel, tokenizer: PreTrainedTokenizerBase) -> range:
     """The ids of `tokenizer` that the reference lacks."""
     return range(len(reference.tokenizer()), len(tokenizer))
@@ -80,39 +109,18 @@ class Retention:
         meta_model: MetaModel,
         tokenizer: PreTrainedTokenizerBase,
         stop_token_ids: Sequence[int],
-        *,
-        loadable: bool = True,
     ) -> "Retention":
         """The `reference` is what the planned model began as. All ranks call this."""
-        if meta_model.lora_config and not (reference.adapter or meta_model.frozen_values):
-            plan = TeacherPlan(planner, meta_model, {}, has_same_base=True, role="reference")
-        else:
-            quantization = reference.quantization
-            plan = TeacherPlan.of(
-                reference, quantization, planner, meta_model, loadable=loadable, role="reference"
-            )
+        plan = plan_reference(reference, planner, meta_model)
         added = tokens_added_since(reference, tokenizer)
         refuse_unknown_tokens(rows, added, tokenizer, is_apart=plan.shared is None)
         return cls(rows, plan, [it for it in stop_token_ids if it not in added])
 
     def lengths(self, lengths: DataLengths | None, *, on_cpu: bool, is_trained: bool = True) -> DataLengths:
-        """Widens the `lengths` of the other data to the retained rows, and adds the reference's sizes."""
-        rows = self.rows
-        longest = int(rows.lengths.max())
-        supervised = int((rows.store.supervised + rows.new_tokens).max())
+        """As `with_reference` gives them. `lengths` are those of any other data."""
+        longest, supervised = int(self.rows.lengths.max()), int(self.rows.answer_lengths.max())
         lengths = lengths or DataLengths(longest, longest, supervised=supervised)
-        reference = self.plan.sizes(max(longest, lengths.longest), on_cpu=on_cpu)
-        if not is_trained:
-            # Other micro-batches would round otherwise, and a pass with no gradient needs little memory.
-            is_free = reference.shares_base and reference.takes_batches
-            return lengths if is_free else dataclasses.replace(lengths, teacher=reference)
-        return dataclasses.replace(
-            lengths,
-            longest=max(lengths.longest, longest),
-            row=max(lengths.row, longest),
-            supervised=lengths.supervised and max(lengths.supervised, supervised),
-            teacher=reference,
-        )
+        return with_reference(lengths, self.plan, longest, supervised, on_cpu=on_cpu, is_trained=is_trained)
 
     @property
     def longest_decoded(self) -> int:

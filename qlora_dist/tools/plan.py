@@ -51,6 +51,7 @@ from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.host_memory import format_bytes, host_memory
 from qlora_dist.runtime.logs import shows_progress_bars
+from qlora_dist.tools.plan_retained import plan_retained_set
 from qlora_dist.tools.plan_time import (
     SAMPLED_ROWS,
     DataSample,
@@ -148,12 +149,20 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
         context = min(filter(None, (context, teacher.source.context_length)), default=None)
         teacher_bytes = _teacher_file_bytes(teacher.source, source, lengths)
 
+    own_lengths, retained = lengths, None
+    if settings.retain.retain_dataset:
+        lengths, retained = plan_retained_set(
+            settings, lengths, *build_for(settings)[:2], hardware, as_on_devices
+        )
+
     advisor = HardwareAdvisor(measure_model, settings, hardware, lengths)
     requested, best = advisor.fit_settings(settings), advisor.fastest_fit()
     least = advisor.minimum_requirements() if best is None or best.plan.setup.offload else None
     timed = requested if requested.fits or not best else best
     sizes = measure_model(timed.settings)
-    work = average_update_tokens(settings, examples, lengths, hardware.ranks, shares=sizes.shares_prefixes)
+    work = average_update_tokens(
+        settings, examples, own_lengths, hardware.ranks, shares=sizes.shares_prefixes
+    )
     rate = flop_rate(hardware, typed.model.dtype, asked.gpu_tflops)
     return PlanReport(
         hardware=hardware,
@@ -170,7 +179,7 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
             is_prequantized=is_prequantized,
             teacher_bytes=teacher_bytes,
         ),
-        time=estimate_time(settings, sizes, timed.plan, work, hardware, rate, asked.link_gb_per_s),
+        time=estimate_time(settings, sizes, timed.plan, work, hardware, rate, asked.link_gb_per_s, retained),
     )
 
 

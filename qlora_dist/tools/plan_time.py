@@ -120,18 +120,25 @@ def estimate_time(
     hardware: Hardware,
     rate: Rate,
     link_gb_per_s: float | None,
+    retained: UpdateTokens | None = None,
 ) -> TimeEstimate:
     """Divide an update's work by the highest and the lowest rates that the hardware may reach."""
-    flops = count_flops(sizes, work, plan.choices.checkpointed_blocks) / hardware.ranks
-    teacher = plan.setup.teacher
-    teachers = teacher.count_flops(work) / hardware.ranks if teacher else 0
+    terms = [work, retained] if retained else [work]
+    flops = sum(count_flops(sizes, it, plan.choices.checkpointed_blocks) for it in terms) / hardware.ranks
+    teacher = plan.setup.teacher if retained or settings.objective.has_teacher else None
+    teachers = teacher.count_flops(terms[-1]) / hardware.ranks if teacher else 0
     flops += teachers
-    gathered, exchanged = _gigabytes_moved(sizes, plan, work, hardware)
+    moved = [_gigabytes_moved(sizes, plan, it, hardware) for it in terms]
+    gathered, exchanged = sum(it[0] for it in moved), sum(it[1] for it in moved)
     link = link_gb_per_s or math.inf
     least, most = (max(flops / it, gathered / link) + exchanged / link for it in (rate.fast, rate.slow))
     update, sampling = (least, most), None
-    assumptions = [rate.assumption, *filter(None, [work.assumption])]
-    if teacher:
+    assumptions = [rate.assumption, *filter(None, (it.assumption for it in terms))]
+    if retained:
+        assumptions.append(
+            f"an update has {retained.tokens:,.0f} retained tokens, which the reference reads too"
+        )
+    elif teacher:
         assumptions.append(f"the teacher's forward pass is {teachers / flops:.0%} of training's FLOPs")
     if own := plan.sampling:
         reading, iterations = _byte_rate(hardware), settings.grpo.num_iterations

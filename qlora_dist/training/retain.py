@@ -32,7 +32,9 @@ class RetainingUpdates(CachedUpdates):
         places = self._plan.places(state.global_step)
         if reference.unanswered(places):
             reference.write_answers(self._next_unanswered(state.global_step), before_pass)
-        retained = Update(reference.objective(weight), reference.groups(places, before_pass), tokens=0)
+        groups = reference.groups(places, before_pass)
+        examples = [group.examples[0] for group in groups]
+        retained = Update(reference.objective(weight), groups, tokens=0, teacher_examples=examples)
         return dataclasses.replace(update, retained=retained)
 
     def evaluate(

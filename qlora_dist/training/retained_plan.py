@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from qlora_dist.checkpoint.adapter import SavedAdapter
 from qlora_dist.checkpoint.resume import ResumeState, initial_adapter_digest
+from qlora_dist.config.retain import RetainSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import GlobalBatchSampler
 from qlora_dist.data.prepare import PreparedData
-from qlora_dist.data.retained import RetainedSet
 from qlora_dist.engine.core import derive_seed
 from qlora_dist.engine.plan import require_same_on_all_ranks
 from qlora_dist.engine.planner import ModelPlanner
@@ -55,7 +55,8 @@ class RetainedPlan:
         retention = Retention.prepare(rows, reference, planner, meta_model, source.tokenizer, stops)
 
         own_tokens = float(data.train.lengths.sum()) / steps_per_epoch
-        size, row_tokens = retained_batch_size(settings, rows, own_tokens)
+        row_tokens = rows.mean_row_tokens
+        size = retained_batch_size(settings.retain, own_tokens, row_tokens, rows.count_rows(rows.trained))
         seed, trained = derive_seed(settings.optimizer.seed, 2), rows.trained
         batches = GlobalBatchSampler(
             rows.lengths[trained], size, seed, continues=rows.store.continues[trained]
@@ -77,12 +78,14 @@ class RetainedPlan:
         return self.retention.rows.trained[self.batches.examples(step)].tolist()
 
 
-def retained_batch_size(settings: Settings, rows: RetainedSet, own_tokens: float) -> tuple[int, float]:
-    """The retained rows of an update that has `own_tokens`, and the mean tokens of one."""
-    count = rows.count_rows(rows.trained)
-    row_tokens = float(rows.lengths[rows.trained].sum()) / count
-    default = max(_FEWEST_ROWS, math.ceil(_SHARE_OF_TOKENS * own_tokens / row_tokens))
-    return min(count, settings.retain.retain_batch_size or default), row_tokens
+def retained_batch_size(
+    settings: RetainSettings, own_tokens: float, row_tokens: float, rows: int | None
+) -> int:
+    """How many of the retained `rows` an update gets that has `own_tokens`."""
+    size = settings.retain_batch_size or max(
+        _FEWEST_ROWS, math.ceil(_SHARE_OF_TOKENS * own_tokens / row_tokens)
+    )
+    return min(size, rows or size)
 
 
 def _initial_adapter(settings: Settings, planner: ModelPlanner, resume: ResumeState) -> SavedAdapter | None:

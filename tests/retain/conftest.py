@@ -49,7 +49,8 @@ def variants(flags, tmp_path_factory):
     return {
         "lora": flags,
         "adapter": flags | {"init_adapter": str(folder / "lora"), "lora_r": None},
-        "dora": flags | {"init_adapter": str(folder / "dora"), "lora_r": None},
+        # The plain loop exempts DoRA's magnitudes from weight decay, and transformers doesn't.
+        "dora": flags | {"init_adapter": str(folder / "dora"), "lora_r": None, "weight_decay": 0},
         # At first, embeddings that only retained rows use have rounding as their gradient, which Adam scales up.
         "full": flags | {"lora_r": 0, "learning_rate": 3e-3, "adam_epsilon": 1e-5},
     }

@@ -7,7 +7,7 @@ import pytest
 
 import qlora_dist
 from qlora_dist.cli import run
-from qlora_dist.config.settings import Settings
+from qlora_dist.config.retain import RetainSettings
 from qlora_dist.data.cache import IGNORE_LABEL
 from qlora_dist.errors import InputError
 from qlora_dist.training.retained_plan import retained_batch_size
@@ -69,9 +69,9 @@ def test_held_out_prompts_are_never_trained_on_whatever_the_weights_and_the_seed
     assert not {shown[it] for it in rows.held_out} & {shown[it] for it in rows.trained}
     assert retained_set(flags | {"seed": 1, "max_length": 100}).fingerprint == rows.fingerprint
 
-    settings, row_tokens = Settings.from_flat(flags), rows.lengths[rows.trained].mean()
-    sizes = [retained_batch_size(settings, rows, count * row_tokens)[0] for count in (1, 39, 1e6)]
-    assert sizes == [2, 10, 2 * 936]
+
+def test_an_update_retains_a_quarter_of_its_own_tokens():
+    assert [retained_batch_size(RetainSettings(), own, 100, 50) for own in (100, 3900, 1e6)] == [2, 10, 50]
 
 
 def test_a_long_answer_is_cut_and_one_document_is_held_out_in_pieces(base, tmp_path, caplog):
@@ -117,6 +117,19 @@ def test_inspect_counts_the_rows(flags, capsys):
     assert run(["inspect", *as_argv(**flags, json=True)]) == 0
     counts = json.loads(capsys.readouterr().out)["summary"]["retained"]
     assert counts == {"rows": 27, "held_out_rows": 3, "bare_prompts": 10}
+
+
+def test_plan_counts_the_retained_term_and_a_second_model(flags, capsys):
+    def plan(**more):
+        assert run(["plan", *as_argv(**flags | more, gpu_memory="24GiB", json=True)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    free = plan(**{name: None for name in flags if "retain" in name})
+    measured, held, full = plan(retain_weight=0), plan(), plan(lora_r=0, max_length=100)
+    assert (measured["per_rank_bytes"], measured["time"]) == (free["per_rank_bytes"], free["time"])
+    assert 1.25 < held["time"]["seconds"][0] / free["time"]["seconds"][0] < 2
+    assert full["per_rank_bytes"]["teacher"] > 200_000 and full["micro_batch_tokens"] >= 512
+    assert "--retain_dataset" in json.dumps(held)
 
 
 def test_an_engine_and_a_bare_base_have_no_start_to_compare_with(flags):
