@@ -13,6 +13,7 @@ import numpy as np
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import TokenizedDataset, dataset_fingerprint
+from qlora_dist.data.parse.columns import IMAGE_REFUSAL
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.data.read.sources import report_skipped_files
 from qlora_dist.data.render.prompt_format import PromptFormat
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 _HELD_OUT_SHARE = 0.1
 # Each has a whole distribution at every token, so few rows tell the drift.
 _MOST_HELD_OUT = 64
+_TEXT_ONLY_ADVICE = "A retained set is text alone, whatever the model. Leave out the rows that have images."
 _KEYS_ADVICE = (
     "The flags of --dataset don't apply to a retained set. Its own are keys of its source, as in"
     " --retain_dataset '{path: FILE, prompt_column: NAME}'."
@@ -87,7 +89,7 @@ class RetainedSet:
             )
             report_skipped_files([plan.source for plan in data.sources], has_legacy_rules=False)
         except InputError as error:
-            fix = _in_own_flags(error.fix)
+            fix = _TEXT_ONLY_ADVICE if IMAGE_REFUSAL in error.cause else _in_own_flags(error.fix)
             needs_keys = re.search(r"--(?!retain_)", fix)
             raise InputError(
                 f"--retain_dataset: {_in_own_flags(error.cause)}",

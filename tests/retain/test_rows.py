@@ -94,7 +94,7 @@ NEW_TEMPLATE = tiny.CHAT_TEMPLATE.replace("<|im_start|>", "<|turn|>")
     [
         (chat_rows(1), {}, "none can be held out"),
         ([{"left": "a", "right": "b"}] * 3, {}, "keys of its source"),
-        ([{"prompt": "a", "image": "a.png"}] * 3, {}, "--retain_dataset: .*image"),
+        ([{"prompt": "a", "image": "a.png"}] * 3, {}, "(?s)--retain_dataset: .*an image.*is text alone"),
         (chat_rows(9), {"chat_template": NEW_TEMPLATE}, r"'<\|turn\|>', which the model .* never learned"),
         (chat_rows(9), {"lora_r": 0, "train_tokens": ["<new>"]}, "loaded apart, lacks that token"),
         (chat_rows(9), {"retain_weight": -1}, "at least 0"),

@@ -61,6 +61,7 @@ _MEDIA_NAME = re.compile(
     r"(_?(url|uri|path|file|file_?name|bytes|base64|data|list)s?)?(_?\d+)?|pixel_values"
 )
 _MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|avi|webm)$", re.I)
+IMAGE_REFUSAL = "an image, and the model gets only text here."
 _IMAGE_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|avif)$", re.I)
 _SOUND_OR_VIDEO = re.compile("audio|video|speech|sound")
 _SHORTEST_COPY = 16  # characters
@@ -231,7 +232,7 @@ def unsupported_media_error(subject: str, kind: str, other_fix: str) -> BadRow:
         what = "a video" if found[0] == "video" else "a sound"
         return BadRow(f"{subject} {what}, which can't be trained on.", f"Use data that has none. {other_fix}")
     return BadRow(
-        f"{subject} an image, and the model gets only text here.",
+        f"{subject} {IMAGE_REFUSAL}",
         "An image needs a model of a family that docs/images.md lists, and a prompt or a user's message to"
         f" stand in. For captions, name the image's column with --prompt_column. {other_fix}",
     )
