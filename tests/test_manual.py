@@ -109,6 +109,7 @@ def only_parsing(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_parses(page, only_parsing, tmp_path, monkeypatch):
     text = page.read_text()
+    assert "<<<<<<<" not in text
     set_up_clone(text, tmp_path)
     errors = {}
     for argv in commands(text):

@@ -27,6 +27,7 @@ _FAST = {"per_device_train_batch_size": 4, "gradient_checkpointing": False}
 # `dense` holds the same NF4 values in float32, which spares TRL a dequantisation in each pass.
 CONTENDERS: dict[str, dict[str, Any]] = {
     "ours": {},
+    "ours_checkpointed": {"gradient_checkpointing": True},
     "trl": {"per_device_train_batch_size": 8},
     "trl_fast": _FAST,
     "trl_dense": _FAST | {"dense": True},
@@ -102,7 +103,7 @@ def measure(name: str, flags: argparse.Namespace) -> None:
     rows = tiny.sums(_PROMPTS * flags.max_steps)
     prompts = [{"prompt": [{"role": "user", "content": it["prompt"]}]} for it in rows]
     clock = Clock()
-    (with_trl if CONTENDERS[name] else with_ours)(
+    (with_ours if name.startswith("ours") else with_trl)(
         flags.folder,
         prompts,
         clock,

@@ -23,12 +23,12 @@ def describe_dataset(data: PreparedData, tokenizer: "PreTrainedTokenizerBase") -
     if "reward_columns" in data.summary:
         [(text, _)] = decode_supervised_spans(data.train[0], tokenizer)
         answer = next(data.train.prompt_records([0])).expected
-        lines += ["The first prompt:", _elide_middle(text).rstrip("\n")]
-        return "\n".join([*lines, f"Its answer: {_elide_middle(answer)}"] if answer else lines)
+        lines += ["The first prompt:", elide_middle(text).rstrip("\n")]
+        return "\n".join([*lines, f"Its answer: {elide_middle(answer)}"] if answer else lines)
     for index in range(1 + data.train.has_pairs):
         spans = decode_supervised_spans(data.train[index], tokenizer)
         shown = "".join(
-            f"{OPEN_MARK}{_elide_middle(text)}{CLOSE_MARK}" if supervised else _elide_middle(text)
+            f"{OPEN_MARK}{elide_middle(text)}{CLOSE_MARK}" if supervised else elide_middle(text)
             for text, supervised in spans[:_LOGGED_SPANS]
         )
         name = example_title(data, index) if "preferences" in data.summary else "The first example"
@@ -61,6 +61,6 @@ def decode_supervised_spans(example: Example, tokenizer: "PreTrainedTokenizerBas
     return spans
 
 
-def _elide_middle(text: str) -> str:
+def elide_middle(text: str) -> str:
     half = _LOGGED_SPAN_CHARACTERS // 2
     return text if len(text) <= _LOGGED_SPAN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

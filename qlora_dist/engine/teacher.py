@@ -104,7 +104,7 @@ class TeacherPlan:
             decodes and build_generation_config(self.planner.source, list(decodes[0])).eos_token_id
         ) or ()
         if self.shared is not None:
-            logger.info(f"The {self.role} shares the student's base weights.")
+            logger.info(f"The {self.role} shares the base weights of the model that is trained.")
             return Teacher(student, self.shared, stops)
         assert self._reader
         logger.info(f"Loading the {self.role}.")

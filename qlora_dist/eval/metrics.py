@@ -173,6 +173,11 @@ def validate_metrics(metrics: Sequence[Metric], prompts: Sequence[EvalPrompt]) -
         logger.warning(f"{cause} They score 0.")
 
 
+def opens_reasoning(prompt: str) -> bool:
+    """Whether a prompt's template has begun the model's reasoning for it."""
+    return prompt.rstrip().endswith(tuple(opening for opening, _ in _REASONING_DELIMITERS))
+
+
 def strip_reasoning_blocks(completion: str) -> str:
     """Remove a model's reasoning from a completion, and the space around what remains."""
     for opening, closing in _REASONING_DELIMITERS:

@@ -78,19 +78,19 @@ class TeacherLogits:
     states: Tensor
     """[tokens, width]: the input of its LM head. With no `head`, the logits themselves."""
     head: tuple[LMHeadWeights, LMHeadOptions] | None
-    swapped_tokens: tuple[int, int] | None = None
-    """Two ids that change places: those with which the student's and the teacher's templates end an answer."""
+    end_tokens: tuple[int, int] | None = None
+    """The student's and the teacher's token that ends an answer, if they differ. The first gets the larger logit."""
     gathered_from: VocabShards | None = None
     """The shards of which the weight of `head` is the whole."""
 
     def __getitem__(self, tokens: slice) -> Tensor:
         states = self.states[tokens]
         logits = head_logits(states, *self.head) if self.head else states.clone()
-        if self.swapped_tokens:
-            one, other = (logits[:, token] for token in self.swapped_tokens)
-            kept = one.clone()
-            one.copy_(other)
-            other.copy_(kept)
+        if self.end_tokens:
+            students, teachers = (logits[:, token] for token in self.end_tokens)
+            larger, smaller = torch.maximum(students, teachers), torch.minimum(students, teachers)
+            students.copy_(larger)
+            teachers.copy_(smaller)
         return logits
 
 

@@ -31,7 +31,7 @@ class DistillObjective(Objective):
     """Runs the teacher on one micro-batch, at a temperature."""
     divergence: Divergence
     temperature: float = 1.0
-    swapped_tokens: tuple[int, int] | None = None
+    end_tokens: tuple[int, int] | None = None
     """As in `TeacherLogits`."""
 
     has_uniform_token_weights = True
@@ -43,7 +43,7 @@ class DistillObjective(Objective):
     def head_function(self, groups: Sequence[ExampleGroup]) -> SoftTargets:
         examples = [it.teachers for it in cast(Sequence[TaughtExample], groups)]
         logits = self.teacher(examples, self.temperature)
-        return SoftTargets(dataclasses.replace(logits, swapped_tokens=self.swapped_tokens), self.divergence)
+        return SoftTargets(dataclasses.replace(logits, end_tokens=self.end_tokens), self.divergence)
 
     def denominators(self, groups: Sequence[ExampleGroup]) -> dict[str, float]:
         return {"divergence": sum(group.supervised for group in groups)}

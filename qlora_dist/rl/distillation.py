@@ -179,7 +179,7 @@ class Distillation:
             teacher.logits,
             Divergence(settings.objective.beta),
             settings.grpo.temperature,
-            self.prompts.swapped_tokens,
+            self.prompts.end_tokens,
         )
 
     def answer(
@@ -280,10 +280,11 @@ class Distillation:
     def _check_teachers_context(self) -> None:
         longest, context = max(self._longest_for_teacher()), self.model.source.context_length
         if context and longest > context:
+            extra = max(int((self.prompts.lengths(it) - it.lengths).max()) for it in self.prompts.places)
             raise InputError(
                 f"In the teacher's template a prompt and its answer may have {longest:,} tokens,"
                 f" and its context is {context:,}.",
-                f"Give --max_length {self.data.max_length - (longest - context)} or less.",
+                f"Give --max_length {context - extra} or less, which drops longer prompts and ends answers there.",
             )
 
     def _longest_for_teacher(self) -> Iterator[int]:

@@ -14,6 +14,12 @@ from tests.distill.conftest import completions, distill
 from tests.sweeps import sweep
 
 
+def ending_with(logits, students, teachers):
+    """Where a teacher would end its answer, by either token, it does so by the student's."""
+    logits[:, [teachers, students]] = logits[:, [teachers, students]].sort().values
+    return logits
+
+
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
 @pytest.mark.parametrize(("own_size", "their_size"), [(50, 50), (56, 50), (50, 56)])
 @pytest.mark.parametrize("is_trained", [False, True])
@@ -30,8 +36,7 @@ def test_the_fused_head_gives_the_divergence_and_gradients_of_whole_logits(
     targets = SoftTargets(teacher, Divergence(beta))
 
     logits = 6 * torch.tanh(1.5 * (hidden @ weight.T + bias) / 6)
-    order = [{3: 7, 7: 3}.get(it, it) for it in range(their_size)]
-    expected = plain.divergence(logits, (0.5 * theirs @ their_weight.T)[:, order], beta)
+    expected = plain.divergence(logits, ending_with(0.5 * theirs @ their_weight.T, 3, 7), beta)
     fused = targets.from_hidden(
         hidden, LMHeadWeights(weight, bias), LMHeadOptions(torch.float32, 4, 1.5, 6.0)
     )
@@ -63,8 +68,7 @@ def plain_loss(flags, name, teachers):
             own = f"<|im_start|>The user says: {question}<|endoftext|><|im_start|>The assistant says: "
             ids = torch.cat([torch.tensor(tokenizer.encode(own)), answer])
         logits = teacher.eval()(input_ids=ids[None]).logits[0, -len(answer) - 1 : -1]
-        # Where it would write its own end of an answer, the student learns to write the student's.
-        return logits[:, [2, 1, 0, *range(3, logits.shape[1])]] if name == "larger" else logits
+        return ending_with(logits, 2, 0) if name == "larger" else logits
 
     def mean_loss(model, examples, _dtype):
         scale = 1 / flags["temperature"]
@@ -108,5 +112,5 @@ def test_a_run_on_the_datas_answers_is_that_of_plain_peft(flags, teachers, tmp_p
     assert outcome.column("loss") == pytest.approx(expected.losses, rel=1e-4)
     assert outcome.column("grad_norm") == pytest.approx(expected.grad_norms, rel=1e-4)
     assert outcome.result["eval_loss"] == pytest.approx(expected.eval_loss, rel=1e-4)
-    assert ("shares the student's base" in outcome.console) == (name == "adapter" and variant != "full")
+    assert ("shares the base" in outcome.console) == (name == "adapter" and variant != "full")
     assert completions(tmp_path) == []

@@ -2,15 +2,19 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from peft import PeftModel
 from transformers import AutoTokenizer
 
 import qlora_dist
+from qlora_dist.config.settings import Settings
 from qlora_dist.errors import InputError
 from qlora_dist.eval.metrics import chrf
-from qlora_dist.rl.teacher_prompts import require_same_tokens
+from qlora_dist.rl.distillation import open_teacher
+from qlora_dist.rl.teacher_prompts import TeacherPrompts, require_same_tokens
+from qlora_dist.tools.inspect import tokenize_without_weights
 from tests import reference as plain
 from tests import tiny
 from tests.distill.conftest import distill
@@ -94,7 +98,49 @@ def no_answers(_flags, teachers, _folder):
     return {"teacher_model": teachers["larger"], "lmbda": 0.5, "dataset": [{"prompt": "Add 1, 2."}]}
 
 
+def with_template(flags, folder, template, **tokens):
+    teacher = tiny.save_tiny_model(folder / "teacher", seed=2)
+    tokenizer = AutoTokenizer.from_pretrained(flags["base_model"], **tokens)
+    tokenizer.chat_template = template
+    Path(teacher, "chat_template.jinja").unlink()
+    tokenizer.save_pretrained(teacher)
+    return {"teacher_model": teacher}
+
+
+def thinks_first(flags, _teachers, folder):
+    return with_template(flags, folder, tiny.CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n"))
+
+
+def templated_prompts(_flags, teachers, _folder):
+    prompt = "<|im_start|>user\nAdd 1, 2.<|im_end|>\n<|im_start|>assistant\n"
+    return {"teacher_model": teachers["larger"], "dataset": [{"prompt": prompt}], "eval_dataset": None}
+
+
+def teacher_prompts(flags, **own):
+    settings = Settings.from_flat(
+        flags | own | {"objective": "distill", "cache_dir": str(flags["cache_dir"])}
+    )
+    source, data = tokenize_without_weights(settings)
+    prompts = TeacherPrompts.prepare(open_teacher(settings, source.tokenizer), settings.data, data)
+    return source.tokenizer.decode(prompts.ids(data.train, 0)), prompts.end_tokens
+
+
+def test_a_teacher_with_no_template_ends_an_answer_by_its_own_token(flags, tmp_path):
+    prompt, end_tokens = teacher_prompts(
+        flags, **with_template(flags, tmp_path, None, eos_token="<|endoftext|>")
+    )
+    assert prompt.endswith("<|im_start|>assistant\n") and end_tokens == (2, 0)
+
+
+def test_a_named_style_is_the_students_and_a_format_string_is_for_both(flags, teachers):
+    own = flags | {"teacher_model": teachers["larger"]}
+    assert teacher_prompts(own, prompt_template="raw")[0].endswith("The assistant says: ")
+    assert teacher_prompts(own, prompt_template="Sum: {prompt} Is: {completion}")[0].startswith("Sum: Add")
+
+
 REFUSALS = {
+    "teacher's template opens a reasoning block": thinks_first,
+    "in the student's chat template already": templated_prompts,
     "another tokenizer.*'<think>'": other_tokenizer,
     "its context is 56": short_context,
     "The row has no answer": no_answers,

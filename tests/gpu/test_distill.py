@@ -38,7 +38,7 @@ def test_bfloat16_gives_the_run_of_the_cpu_with_no_sync_for_a_micro_batch(gpus, 
     assert_whole_fast_step(outcome)
     assert_same_run(outcome, gpus.train_on_cpu(**flags))
     assert_few_syncs(outcome)
-    assert ("shares the student's base" in outcome.console) == (teacher == "adapter")
+    assert ("shares the base" in outcome.console) == (teacher == "adapter")
     assert "chrf" in outcome.result["teacher_metrics"]
 
 

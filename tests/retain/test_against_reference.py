@@ -77,7 +77,7 @@ def test_a_run_and_its_evaluation_are_those_of_plain_peft(variants, tmp_path, va
     assert divergences[0] < 1e-6 and divergences[-1] > 1e-3
     drift = mean_kl(expected.model, reference, held_out).item()
     assert outcome.column("eval_retain_kl") == pytest.approx([drift], rel=1e-4)
-    assert ("reference shares the student's base" in outcome.console) == (variant in ("lora", "adapter"))
+    assert ("reference shares the base" in outcome.console) == (variant in ("lora", "adapter"))
 
     subject = {"base_model" if variant == "full" else "adapter": outcome.folder}
     subject |= {"cache_dir": flags["cache_dir"], "retain_dataset": flags["retain_dataset"]}
