@@ -4,6 +4,9 @@
 
 Loading is all of `sft` before the first update, the engine's start included. The ranks are forked from one
 process that has imported the libraries, which moves every peak by the same amount.
+
+On four ranks at TinyLlama's width and r 16, each byte of 4-bit blocks should cost a rank 0.39 bytes: 0.25 for
+its shard, 0.01 for the scales, and 0.13 for the adapters, which start whole on every rank.
 """
 
 import argparse

@@ -3,6 +3,9 @@
     python -m benchmarks.plan_accuracy [--forked] [RUN_NUMBER ...]
 
 The peak is the largest `peak_memory_bytes` in result.json. It prints a Markdown table, row by row.
+
+Three runs are no independent checks: the terms for the fragmentation of glibc's heap and for ZeRO-3's release
+of a frozen embedding were fitted to the two thin models and to the one under zero3.
 """
 
 import argparse

@@ -1,6 +1,17 @@
 """The traces in docs/memory.md. Exits 1 if the plan is off. It needs g++ and the CPU build of torch.
 
 python -m benchmarks.plan_trace [WORD ...] [--explain]
+
+Each run takes two updates on one rank, and its peak includes loading. The plan chooses its micro-batch and
+checkpointed blocks. Reading and quantising the weights, the start-up check and the other ranks are mocked,
+and all experts get equally many tokens. bitsandbytes' kernels allocate only their results, and
+cuda_kernels.py has what attention and RMSNorm allocate. There is one stream, so a tensor is free as soon as
+it is dropped.
+
+In grpo and distill, every completion gets its full length from made-up tokens, without Triton. Sampling and
+training are each compared with their own estimate in the second update, and sampling may leave nothing
+behind, with the garbage collector off. Its estimate is the higher because it allows for a second CUDA graph,
+and for prompts that are read while the KV cache is full.
 """
 
 import argparse
