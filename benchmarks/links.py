@@ -1,6 +1,8 @@
 """Time an update on two nodes, which are network namespaces with a throttled link. It needs root, `ip` and `tc`.
 
 python -m benchmarks.links --megabits 16 0 --blocking
+
+Each node has one CPU rank, which trains an 8M-weight Llama with gradient checkpointing.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Launches, time and memory of 8 x 1,024 tokens on Llama-3-8B's shape, LoRA r 16, as modelled for an H100.
 
 It needs g++, the CPU build of torch and the extra `benchmark`, and no GPU.
+
+The base is NF4, both trainers use Liger's kernels, and the optimizer's step is left out. costs.py has the
+rates.
 """
 
 import argparse

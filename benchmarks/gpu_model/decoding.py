@@ -1,4 +1,10 @@
-"""A decode step of our scheduler and of transformers' `generate`, with 512 tokens in each sequence's KV cache."""
+"""A decode step of our scheduler and of transformers' `generate`, with 512 tokens in each sequence's KV cache.
+
+Ours has an adapter of rank 16 and Liger's kernels. transformers gets merged weights, no padding and its
+default cache. Both sample at a temperature of 1. The slower of the host and the GPU counts, so on a slower
+host the eager ways fall in proportion. Prefill, the scheduler's own Python and the graphs' captures are left
+out.
+"""
 
 import collections
 import contextlib

@@ -1,4 +1,8 @@
-"""GRPO beside TRL's GRPOTrainer on one core: the time and the memory of the recipe, and to a given reward."""
+"""GRPO beside TRL's GRPOTrainer on one core: the time and the memory of the recipe, and to a given reward.
+
+Both have the same reward, adapter and learning rate. A reward is the mean of the last five updates' samples.
+TRL's settings are ranked by their first two updates, and `trl_dense_4` is the fastest on a Zen 3 core.
+"""
 
 import argparse
 import json

@@ -1,6 +1,8 @@
 """Trains SmolLM2 with int8 and with exact matmuls, on several seeds. Plain peft scores each adapter on held-out rows.
 
 Finished runs and scores stay in --folder, so the same command goes on where it stopped.
+
+A seed sets the adapter's first values and the rows' order. Training is in float32.
 """
 
 import argparse

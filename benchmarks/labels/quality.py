@@ -4,6 +4,9 @@ python -m benchmarks.labels.quality train.csv test.csv OUTPUT --steps 100 --ever
 
 The files have the columns `text` and `category`, as Banking77's do. The head trains for the CPU time that the
 run's updates took. Neither learning rate is tuned.
+
+The head has the same LoRA on the unquantised model, and sees the bare text in batches of like length. The
+run's time for answering includes its held-out loss.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""DPO beside TRL on one core: `speed` for the time and the memory, `quality` for the held-out accuracy."""
+"""DPO beside TRL on one core: `speed` for the time and the memory, `quality` for the held-out accuracy.
+
+The time includes the reference's log-probabilities. TRL takes one pair at a time, which is its fastest on a
+core.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""One update of a reward model beside TRL's, from the same adapter and head, in CPU seconds of one thread."""
+"""One update of a reward model beside TRL's, from the same adapter and head, in CPU seconds of one thread.
+
+The public pairs are the first that TRL's default length keeps. TRL takes one pair at a time, with no gradient
+checkpointing and no padding to a multiple.
+"""
 
 import argparse
 import itertools
