@@ -45,19 +45,9 @@ _READ_TOGETHER = {
 def tables() -> str:
     read_together = {key for keys in _READ_TOGETHER for key in keys.split()}
     renamed: dict[str, list[str]] = {}
-    needless: dict[str, list[str]] = {}
-    unsupported: dict[str, list[str]] = {}
-    cautions = [(f"`{key}`", rule.caution) for key, rule in FOREIGN_KEYS.items() if rule.caution]
     for key, rule in FOREIGN_KEYS.items():
-        if key in read_together:
-            continue
-        if rule.needless:
-            needless.setdefault(rule.needless, []).append(key)
-        elif rule.advice:
-            unsupported.setdefault(rule.advice, []).append(key)
-        elif rule.flag:
+        if rule.flag and not (key in read_together or rule.needless or rule.advice):
             renamed.setdefault(rule.flag, []).append(key)
-    no_ops = [f"{key}: {_value(it.no_op_values[0])}" for key, it in FOREIGN_KEYS.items() if it.no_op_values]
     sections = [
         _table(
             "Their defaults, which are written out",
@@ -80,18 +70,6 @@ def tables() -> str:
                 (name, _code(f"{key}: {it}" for key, it in own.items()))
                 for name, own in SAME_TEMPLATES.items()
             ),
-        ),
-        _table(
-            "Keys that are needless",
-            ("because", "keys"),
-            [(reason, _code(keys)) for reason, keys in needless.items()]
-            + [("it is so already", _code(no_ops))],
-        ),
-        _table("Keys that are left out with a check", ("key", "what differs"), cautions),
-        _table(
-            "Keys that are unsupported",
-            ("keys", "what to do instead"),
-            ((_code(keys), advice) for advice, keys in unsupported.items()),
         ),
     ]
     return _MARK + "".join(sections)
