@@ -71,6 +71,8 @@ def _load_and_check(
     except ModelCheckError:
         engine.close()
         raise
+    # Not before the check: its reference reads the LM head in slices, each of which would leave a hole in the heap.
+    tune_host_allocator(plan)
     return engine
 
 
@@ -111,7 +113,6 @@ def _load(
         base = sum(tensor.numel() for tensor in meta_model.bare.parameters())
         total = base + trained if meta_model.lora_config else max(base, trained)
         logger.info(f"Trainable parameters: {trained:,} of {total:,} ({trained / total:.2%}).")
-    tune_host_allocator(plan)
     loss_scale = LossScale.for_dtype(settings.dtype)
     return EngineCore(plan, model, strategy, checksums, trainable, loss_scale, base_weight_bytes)
 
