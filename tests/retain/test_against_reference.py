@@ -46,7 +46,7 @@ def initial_model(flags, **options):
     ("variant", "fast_path"),
     sweep(
         [(name, is_fast) for name in ("lora", "adapter", "dora", "full") for is_fast in (True, False)],
-        usual=[("lora", True), ("adapter", True), ("full", True)],
+        usual=[("lora", True), ("full", True)],
     ),
 )
 def test_a_run_and_its_evaluation_are_those_of_plain_peft(variants, tmp_path, variant, fast_path):
