@@ -64,7 +64,7 @@ class RetainedPlan:
         first = settings.adapter.init_adapter
         use = f"The reference is {'the initial adapter' if first else 'the base'}. " + (
             f"Each update adds {settings.retain.retain_weight:g} x the KL from it on {size:,} retained rows"
-            f" (--retain_batch_size): {'up to' if rows.longest_written else 'about'} {size * row_tokens:,.0f} tokens,"
+            f" (--retain_batch_size): about {size * row_tokens:,.0f} tokens,"
             f" beside its own {own_tokens:,.0f}"
             if settings.retain.retain_weight
             else "With --retain_weight 0, the drift from it is only measured"
