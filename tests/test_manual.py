@@ -48,7 +48,7 @@ def arguments(line):
 def commands(text):
     """The arguments of each fenced command, with the page's variables filled in."""
     script = HEREDOC.sub("", "".join(fenced(text, "bash", "sh", ""))).replace("\\\n", " ")
-    variables = dict(re.findall(r"""^(\w+)=["']?([^"'\n]*)["']?$""", script, re.MULTILINE))
+    variables = dict(re.findall(r"""^(\w+)=["']?([^"'\n]*?)["']?(?: +#.*)?$""", script, re.MULTILINE))
     return list(filter(None, map(arguments, string.Template(script).safe_substitute(variables).splitlines())))
 
 
@@ -234,6 +234,10 @@ class TestJobPages:
         [generated] = follow("engine", chat_model)
         losses = [float(line) for line in capsys.readouterr().out.splitlines()]
         assert losses[-1] < losses[0] and generated.stdout.strip()
+
+    def test_forgetting(self, follow, chat_model):
+        trained, evaluated = follow("forgetting", chat_model)
+        assert f"{trained.result['eval_metrics']['retain_kl']:.4f}" in evaluated.stdout
 
     def test_distill(self, follow, chat_model):
         _, student, _, from_answers = follow("distill", chat_model)

@@ -406,7 +406,7 @@ def _plan_generation(
 
     samples = choose_report_samples(held_out, settings.run.report_prompts, most_tokens, make_sample)
     lengths = [len(sample.prompt) + sample_max_new_tokens(samples) for sample in samples]
-    lengths += [engine.lengths.longest] * settings.objective.samples
+    lengths += [engine.lengths.longest] * bool(engine.lengths.completion)
     if eval_set and not eval_set.choice_prompts:
         teacher = engine.lengths.teacher
         lengths.append(eval_set.max_sequence_length + (teacher.extra_tokens if teacher else 0))
