@@ -80,7 +80,7 @@ class GRPOSettings:
             raise InputError(f"--top_p is {self.top_p}.", "Give a value of at most 1.")
         if not 0.01 <= self.temperature <= 100:
             raise InputError(
-                f"--temperature is {self.temperature}, and the loss divides the logits by it.",
+                f"--temperature is {self.temperature}, and sampled completions must differ from each other.",
                 "Give a value from 0.01 to 100. 1 is usual.",
             )
         if self.max_tool_calling_iterations and not self.tools:
