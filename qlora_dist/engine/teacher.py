@@ -19,6 +19,7 @@ from qlora_dist.engine.load import load_engine, tune_host_allocator
 from qlora_dist.engine.plan import EnginePlan, require_same_on_all_ranks
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel
+from qlora_dist.errors import ExplainedError
 from qlora_dist.generation.sampling import Request
 from qlora_dist.kernels.divergence import TeacherLogits
 from qlora_dist.kernels.head import LMHeadOptions, LMHeadWeights, VocabShards, with_whole_weight
@@ -115,6 +116,12 @@ class TeacherPlan:
         if decodes:
             plan.plan_decoding(*decodes)
         engine = load_engine(plan, between_units=between_units)
+        if plan.step.layout.sequence_parallel != step.layout.sequence_parallel:
+            # It was planned anew, with fewer kernels. Both models must split a micro-batch alike.
+            raise ExplainedError(
+                f"The {self.role} passes its check only with kernels that can't split a sequence as this run does.",
+                "Add --sequence_parallel 1.",
+            )
         tune_host_allocator(theirs)
         return Teacher(engine, None, stops)
 
