@@ -43,7 +43,8 @@ class ModelSettings:
     base_matmul: Literal["auto", "int8", "exact"] = flag(
         "auto",
         "The arithmetic of training's matmuls with the quantised base. auto is int8 where that is faster on this"
-        " device and close to the exact gradient on your model and data; in float32, and outside sft, it is exact.",
+        " device and close to the exact gradient on your model and data."
+        " With --dtype float32, and outside sft, it is exact.",
     )
     fast_path: bool = flag(
         True, "false runs the reference implementation, which the fused kernels must equal.", may_change=True

@@ -59,8 +59,7 @@ def _may_choose_int8(settings: Settings, meta_model: MetaModel) -> bool:
     """Only where the base is rounded far more coarsely already, and nothing else is promised to be exact."""
     model = settings.model
     return (
-        model.dtype != "float32"
-        and model.fast_path
+        model.fast_path
         and model.quantization in ("nf4", "fp4")
         # The others go by small differences of log-probabilities, which the gradient check doesn't see.
         and settings.objective.objective == "sft"

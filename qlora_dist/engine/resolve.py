@@ -175,6 +175,10 @@ def resolve_training_settings(
     if dtype == "bfloat16" and not ranks.device.has_native_bfloat16:
         _warn_of_emulated_bfloat16(ranks.device)
     changes: dict[str, Any] = {"dtype": dtype}
+    if settings.model.base_matmul == "auto":
+        # Whoever asks for float32 asks for exact sums. A CPU that only lacks bfloat16 may still take int8.
+        asks_for_exact = settings.model.dtype == "float32"
+        changes["base_matmul"] = stored.get("base_matmul") or ("exact" if asks_for_exact else "auto")
     if init_adapter:
         theirs = _lora_settings_of(init_adapter, settings.adapter)
         # peft may have saved the run's own adapter with other names for the same layers.

@@ -20,8 +20,8 @@ LARGEST_CODE = 127
 SMALLEST_MAGNITUDE = 1e-30
 """Stands for the largest magnitude in a row of zeros."""
 
-# What is rounded at a time stays in a core's L2 cache through all its passes.
-_CPU_CHUNK_ELEMENTS = 2**16
+# What is rounded at a time stays in a core's caches through all its passes. With less, the calls' own cost shows.
+_CPU_CHUNK_ELEMENTS = 2**18
 _CHUNK_ELEMENTS = 2**24
 # Bounds the float32 sums that stand beside a result.
 _PRODUCT_ROWS = 1024
@@ -114,21 +114,29 @@ class Int8Kernels:
         thin: ThinFactors | None = None,
     ) -> Tensor:
         """Return rows @ weight.T + plus + the `thin` product. `plus` is overwritten."""
-        shape = len(rows.scales), len(weight.scales)
-        total = rows.scales.new_empty(shape, dtype=dtype) if plus is None else plus
-        with torch.autocast(total.device.type, enabled=False):
-            for start in range(0, len(total), _PRODUCT_ROWS):
-                part = slice(start, start + _PRODUCT_ROWS)
-                sums, scales = self._scaled_sums(rows.codes[part], weight), rows.scales[part, None]
-                if plus is None:
-                    torch.mul(sums, scales, out=total[part])
-                else:
-                    total[part].addcmul_(sums, scales)
+        with torch.autocast(rows.scales.device.type, enabled=False):
+            total = self._scaled_product(rows, weight, dtype, plus)
         return matmul(*thin, plus=total) if thin else total
 
     def rounding_gate(self, activation: Activation, gate: Tensor) -> RoundingGate | None:
         """None if no kernel computes a gated activation of this size and rounds it in one pass."""
         return None
+
+    def _scaled_product(
+        self, rows: Int8Matrix, weight: Int8Matrix, dtype: torch.dtype, plus: Tensor | None
+    ) -> Tensor:
+        count = len(rows.scales)
+        if plus is None and dtype == torch.float32 and count:  # The sums themselves become the result.
+            return self._scaled_sums(rows.codes, weight).mul_(rows.scales[:, None])
+        total = rows.scales.new_empty(count, len(weight.scales), dtype=dtype) if plus is None else plus
+        for start in range(0, count, _PRODUCT_ROWS):
+            part = slice(start, start + _PRODUCT_ROWS)
+            sums, scales = self._scaled_sums(rows.codes[part], weight), rows.scales[part, None]
+            if plus is None:
+                torch.mul(sums, scales, out=total[part])
+            else:
+                total[part].addcmul_(sums, scales)
+        return total
 
     def _pack(self, codes: Tensor) -> Tensor:
         return codes
@@ -192,7 +200,10 @@ def _rotate_and_round(rows: Tensor, measure: Callable[[Tensor], Tensor]) -> Int8
     with torch.autocast(rows.device.type, enabled=False):
         for start in range(0, count, step):
             part = slice(start, start + step)
-            rotated = matmul(rows[part].to(dtype).reshape(-1, ROTATION_BLOCK), signs).view(-1, width)
+            # torch transposes in tiles only a matrix that has no gaps.
+            own = rows[part] if rows.is_contiguous() else rows[part].T.contiguous().T.contiguous()
+            rotated = matmul(own.to(dtype).view(-1, ROTATION_BLOCK), signs).view(-1, width)
             size = largest[part].copy_(measure(rotated)[:, None]).clamp_(min=SMALLEST_MAGNITUDE)
-            codes[part] = rotated.float().mul_(LARGEST_CODE / size).add_(offset)
+            # A CPU's cast from float32 to a byte has no vector form, and that to int32 has.
+            codes[part] = rotated.float().mul_(LARGEST_CODE / size).add_(offset).int()
     return Int8Matrix(codes, largest.view(-1).div_(LARGEST_CODE * ROTATION_BLOCK**0.5))

@@ -248,7 +248,7 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     # A run's own adapter has all the token rows that its first start chose.
     has_own_adapter = ranks.broadcast(own_adapter is not None)
     engine = plan_training(
-        _with_stored_base_matmul(settings, resume.record),
+        settings,
         planner,
         meta_model,
         lengths,
@@ -320,13 +320,6 @@ def _own_adapter(settings: Settings, resume: ResumeState, session: Session) -> P
         if needs_initial and initial and all(session.ranks.gather(initial_adapter_digest(initial)))
         else own
     )
-
-
-def _with_stored_base_matmul(settings: Settings, resumed: RunRecord | None) -> Settings:
-    """`auto` chooses once for a run, whatever devices it goes on with."""
-    if resumed and settings.model.base_matmul == "auto":
-        return settings.replace(base_matmul=resumed.settings["base_matmul"])
-    return settings
 
 
 def _resolve_batch_size(settings: Settings, resumed: RunRecord | None, world_size: int) -> Settings:

@@ -183,11 +183,18 @@ def test_auto_takes_int8_where_it_is_faster_and_a_resume_keeps_it(auto, exact_in
     assert refused.codes == [2] and "--base_matmul was int8, and is now exact" in refused.console
 
 
-def test_auto_leaves_float32_exact(flags, tmp_path):
-    outcome = train(
-        tmp_path, before=favour_int8, **flags | {"base_matmul": "auto", "max_steps": 1}
-    ).succeeded()
-    assert stored_choices(outcome) == {"exact"}
+def favour_int8_without_bfloat16():
+    from qlora_dist.runtime.device import Device
+
+    Device.has_native_bfloat16 = False
+    favour_int8()
+
+
+@pytest.mark.parametrize(("dtype", "choice"), [("float32", "exact"), ("auto", "int8")])
+def test_auto_is_exact_in_float32_only_if_that_was_asked_for(auto, tmp_path, dtype, choice):
+    changes = {"dtype": dtype, "max_steps": 1}
+    outcome = train(tmp_path, before=favour_int8_without_bfloat16, **auto | changes).succeeded()
+    assert outcome.result["dtype"] == "float32" and stored_choices(outcome) == {choice}
 
 
 def test_auto_leaves_preferences_exact(auto, tmp_path):
