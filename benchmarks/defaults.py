@@ -69,7 +69,6 @@ def run_trial(pairs: Pairs, size: int, trial: str, seed: int) -> dict[str, float
             output_dir=Path(folder, "run"),
             cache_dir=Path(folder, "cache"),
             seed=seed,
-            dtype="float32",
             base_matmul="int8",
             eval_steps=10**9,
             save_strategy="no",
