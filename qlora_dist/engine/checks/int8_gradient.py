@@ -16,7 +16,7 @@ from qlora_dist.losses.base import ExampleGroup, SFTObjective, count_supervised_
 
 logger = logging.getLogger(__name__)
 
-# The least cosines. SmolLM2 has 0.99, and NF4 itself leaves 0.6 of the unquantised model's gradient.
+# The least cosines. SmolLM2 has 0.98, and NF4 itself leaves 0.6 of the unquantised model's gradient.
 _FOR_AUTO, _IF_ASKED = 0.97, 0.8
 _ENOUGH_TOKENS, _MOST_EXAMPLES = 512, 8
 # float16 starts with a loss scale that may overflow.
