@@ -32,6 +32,7 @@ from qlora_dist.config.commands import (
     SweepSettings,
 )
 from qlora_dist.config.flags import require_local_path
+from qlora_dist.config.objective import OBJECTIVE_TRAITS
 from qlora_dist.config.parser import (
     REQUIRED_FLAG_PLACEHOLDERS,
     ParsedSettings,
@@ -57,15 +58,6 @@ if TYPE_CHECKING:
     from qlora_dist.tools.evaluate import Evaluation
 
 logger = logging.getLogger(__name__)
-
-_TRAINING_DESCRIPTIONS = {
-    "sft": "Fine-tune a language model.",
-    "dpo": "Train on pairs of a chosen and a rejected answer, by DPO, ORPO, SimPO and related losses.",
-    "kto": "Train on answers that are labelled good or bad, by KTO.",
-    "grpo": "Train on prompts and rewards by GRPO, sampling from the model that is trained.",
-    "reward": "Train a Bradley-Terry reward model on pairs of a chosen and a rejected answer.",
-    "distill": "Learn a teacher's next-token distributions, on the student's own answers or the data's.",
-}
 
 _TEMPLATE_FOLDERS = ("launch", "accelerate_configs", "deepspeed_configs", "recipes")
 
@@ -139,8 +131,7 @@ def _dispatch_command(argv: list[str]) -> int:
 
 def train_command(objective: str, argv: list[str]) -> int:
     """Run the training command that is named after `objective`."""
-
-    summary = _TRAINING_DESCRIPTIONS[objective]
+    summary = OBJECTIVE_TRAITS[objective].description
     description = f"{summary} Run it again in the same output_dir, and it goes on where it was."
 
     def parse() -> ParsedSettings:
@@ -253,7 +244,7 @@ def convert_command(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="qlora-dist convert", description=description)
     parser.add_argument("file", metavar="FILE.yaml", type=Path)
     parser.add_argument(
-        "--objective", choices=list(_TRAINING_DESCRIPTIONS), help="TRL's command, which its file omits."
+        "--objective", choices=list(OBJECTIVE_TRAITS), help="TRL's command, which its file omits."
     )
     flags = parser.parse_args(argv)
     from qlora_dist.tools.convert import convert_config_file, format_converted_config
@@ -336,24 +327,18 @@ def _format_evaluation_text(result: "Evaluation") -> str:
         for name, it in result.eval_metrics.items()
     )
     scores += f"\n{result.classification.floor}" if result.classification else ""
-    if result.objective == "grpo":
-        return f"Greedy completions of {result.examples:,} {'held-out ' * result.held_out}prompts.{scores}"
-    if result.objective == "distill":
-        scores += "".join(f"\nThe teacher's {name}: {it:.4f}." for name, it in result.teacher_metrics.items())
-        return (
-            f"Divergence from the teacher: {result.eval_loss:.4f} nats for each token, over the answers to"
-            f" {result.examples:,} {'held-out ' * result.held_out}prompts.{scores}"
-        )
-    if result.objective != "sft":
-        count = (
-            f"{result.examples // 2:,} pairs" if result.objective != "kto" else f"{result.examples:,} answers"
-        )
-        count += ", held out" * result.held_out
-        return f"Loss {result.eval_loss:.4f} by {result.objective}, over {count}.{scores}"
-    return (
-        f"Loss {result.eval_loss:.4f}, perplexity {result.perplexity:.3f}, over {result.supervised_tokens:,}"
-        f" supervised tokens of {result.examples:,} {'held-out ' if result.held_out else ''}examples.{scores}"
-    )
+    scores += "".join(f"\nThe teacher's {name}: {it:.4f}." for name, it in result.teacher_metrics.items())
+    traits, loss = OBJECTIVE_TRAITS[result.objective], f"{result.eval_loss:.4f}"
+    count = result.examples // 2 if traits.has_pairs else result.examples
+    data = f"{count:,} {'held-out ' * result.held_out}{traits.rows}"
+    if traits.has_rewards:
+        return f"Greedy completions of {data}.{scores}"
+    if traits.has_teacher:
+        return f"Divergence from the teacher: {loss} nats for each token, over the answers to {data}.{scores}"
+    if traits.imitates:
+        tokens = f"{result.supervised_tokens:,} supervised tokens"
+        return f"Loss {loss}, perplexity {result.perplexity:.3f}, over {tokens} of {data}.{scores}"
+    return f"Loss {loss} by {result.objective}, over {count:,} {traits.rows}{', held out' * result.held_out}.{scores}"
 
 
 def generate_command(argv: list[str]) -> int:
@@ -468,18 +453,7 @@ def _write_if_absent(path: Path, content: bytes) -> bool:
 
 # Each command's function, and its line in `qlora-dist --help`.
 COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
-    "sft": (functools.partial(train_command, "sft"), "train on examples"),
-    "dpo": (functools.partial(train_command, "dpo"), "train on pairs of a better and a worse answer"),
-    "kto": (functools.partial(train_command, "kto"), "train on answers labelled good or bad"),
-    "grpo": (
-        functools.partial(train_command, "grpo"),
-        "train on prompts, by rewards for the model's own answers",
-    ),
-    "reward": (functools.partial(train_command, "reward"), "train a reward model on pairs"),
-    "distill": (
-        functools.partial(train_command, "distill"),
-        "train on prompts, to answer as a teacher would",
-    ),
+    **{name: (functools.partial(train_command, name), it.summary) for name, it in OBJECTIVE_TRAITS.items()},
     "sweep": (sweep_command, "train once for each combination of settings, and name the best"),
     "inspect": (inspect_command, "show the examples as the model will see them, and what is supervised"),
     "plan": (plan_command, "say whether a run fits given hardware, and with which settings"),

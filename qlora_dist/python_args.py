@@ -18,6 +18,7 @@ from qlora_dist.config.foreign_keys import find_key_rule
 from qlora_dist.config.functions import PYTHON_CALLABLE_MARKER
 from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.model import ModelSettings
+from qlora_dist.config.objective import DEFAULT_OBJECTIVE, OBJECTIVE_TRAITS
 from qlora_dist.config.parser import ParsedSettings, sections_from_keywords, settings_from_keywords
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES
 from qlora_dist.config.training import OptimizerSettings
@@ -36,16 +37,7 @@ logger = logging.getLogger(__name__)
 
 # These make the run that the object describes, so they count even at its defaults.
 _TAKEN_AT_DEFAULTS = {field.name for field in dataclasses.fields(OptimizerSettings)} | {"beta"}
-_TAKEN_AT_GRPO_DEFAULTS = {*_TAKEN_AT_DEFAULTS, *GRPO_FLAGS, "loss_type"}
-_OBJECTIVE_BY_CONFIG_CLASS = {
-    "SFTConfig": "sft",
-    "DPOConfig": "dpo",
-    "KTOConfig": "kto",
-    "GRPOConfig": "grpo",
-    "RewardConfig": "reward",
-    "DistillationConfig": "distill",
-    "GKDConfig": "distill",
-}
+_OBJECTIVE_BY_CONFIG_CLASS = {kind: name for name, it in OBJECTIVE_TRAITS.items() for kind in it.trl_configs}
 _BATCH_FLAGS = {
     "global_batch_size",
     "per_device_batch_size",
@@ -184,11 +176,12 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
     defaults = type(args)(use_cpu=args.use_cpu, bf16=args.bf16, fp16=args.fp16)
     flags: dict[str, object] = {"dtype": "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"}
     faults = ErrorCollector()
-    taken = _TAKEN_AT_GRPO_DEFAULTS if objective == "grpo" else _TAKEN_AT_DEFAULTS
-    if objective == "grpo":
+    traits = OBJECTIVE_TRAITS[objective or DEFAULT_OBJECTIVE]
+    taken, read_already = _TAKEN_AT_DEFAULTS, _SEPARATELY_READ_FIELDS
+    if traits.has_rewards:
         _check_grpo_config(vars(args), keywords, faults)
-    read_already = _SEPARATELY_READ_FIELDS
-    if objective == "distill":
+        taken = {*taken, *GRPO_FLAGS, "loss_type"}
+    if traits.has_teacher:
         flags |= _flags_from_distillation_config(vars(args), keywords, faults)
         read_already = read_already.union(DISTILLATION_KEYS)
     for field in dataclasses.fields(args):
@@ -197,7 +190,7 @@ def flags_from_training_args(args: "TrainingArguments", keywords: Mapping[str, o
         name, value = field.name, getattr(args, field.name)
         is_changed = value != getattr(defaults, name)
         value = value.value if isinstance(value, enum.Enum) else value
-        if name == "loss_type" and objective == "sft" and value in ("nll", "chunked_nll"):
+        if name == "loss_type" and traits.imitates and value in ("nll", "chunked_nll"):
             continue
         if name == "dataset_kwargs" and isinstance(value, Mapping) and not value.get("skip_prepare_dataset"):
             continue  # TRL reads no other key of it.

@@ -20,6 +20,7 @@ from qlora_dist.config.flags import (
     load_yaml,
 )
 from qlora_dist.config.foreign_keys import detect_config_trainer
+from qlora_dist.config.objective import DEFAULT_OBJECTIVE
 from qlora_dist.config.settings import SETTINGS_SECTIONS, Settings, build_settings_section
 from qlora_dist.errors import InputError
 
@@ -208,7 +209,7 @@ def sections_from_keywords(
 
 def build_settings(values: Mapping[str, object], faults: ErrorCollector) -> Settings:
     """Build a run's settings from parsed flags, or raise all their faults with those already in `faults`."""
-    required = REQUIRED_FLAG_PLACEHOLDERS | {"objective": values.get("objective", "sft")}
+    required = REQUIRED_FLAG_PLACEHOLDERS | {"objective": values.get("objective", DEFAULT_OBJECTIVE)}
     return faults.build_or_raise_all(Settings.from_flat, values, required)
 
 

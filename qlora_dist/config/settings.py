@@ -24,27 +24,26 @@ from qlora_dist.config.flags import (
     split_comma_list,
 )
 from qlora_dist.config.functions import BUILT_IN_METRICS, LABEL_METRICS, PYTHON_CALLABLE_MARKER
-from qlora_dist.config.grpo import GRPO_FLAGS, GRPO_LEARNING_RATES, SAMPLING_FLAGS, GRPOSettings
+from qlora_dist.config.grpo import GRPO_FLAGS, GRPOSettings
 from qlora_dist.config.model import STRATEGY_TRAITS, AdapterSettings, ModelSettings, ParallelSettings
+from qlora_dist.config.objective import (
+    DEFAULT_OBJECTIVE,
+    OBJECTIVE_TRAITS,
+    ObjectiveSettings,
+    flag_applies_to_objective,
+    reject_inapplicable_flags,
+)
 from qlora_dist.config.retain import RETAIN_FLAGS, RETAIN_KL, RetainSettings
 from qlora_dist.config.training import (
-    PREFERENCE_LEARNING_RATES,
-    REWARD_LEARNING_RATES,
     BatchSettings,
-    ObjectiveSettings,
     OptimizerSettings,
 )
 from qlora_dist.errors import InputError
 
 IntervalStrategy = Literal["epoch", "steps", "no"]
 _IMAGE_FLAGS = ("train_vision", "max_image_pixels", "image_folder", "fetch_images", "box_units")
-# The flags that only some objectives have. Any other run refuses them, and doesn't store them.
-_OWN_FLAGS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(GRPO_FLAGS, ("grpo",)),
-    **dict.fromkeys(DISTILL_FLAGS, ("distill",)),
-    **dict.fromkeys(SAMPLING_FLAGS, ("grpo", "distill")),
-    **dict.fromkeys(RETAIN_FLAGS, ("sft",)),
-}
+# With their defaults. A run stores only those of them that it uses.
+_FEATURE_FLAGS = {**GRPO_FLAGS, **DISTILL_FLAGS, **RETAIN_FLAGS}
 _METRIC_NAMES = (*BUILT_IN_METRICS, *LABEL_METRICS)
 
 
@@ -298,7 +297,9 @@ class Settings:
     retain: RetainSettings
 
     def __post_init__(self) -> None:
-        self._refuse_other_objectives_flags()
+        given = vars(self.grpo) | vars(self.distill) | vars(self.retain)
+        changed = {name: given[name] for name, default in _FEATURE_FLAGS.items() if given[name] != default}
+        reject_inapplicable_flags(self.objective.objective, changed)
         self._check_grpo_flags()
         self._refuse_remote_dir_as_data()
         self._check_reward_flags()
@@ -354,15 +355,6 @@ class Settings:
                     f"Give the run a folder of its own, such as {url}/run-1.",
                 )
 
-    def _refuse_other_objectives_flags(self) -> None:
-        objective, given = self.objective.objective, vars(self.grpo) | vars(self.distill) | vars(self.retain)
-        for name, owners in _OWN_FLAGS.items():
-            if objective not in owners and given[name] != FLAG_FIELDS[name].default:
-                raise InputError(
-                    f"--{name} is for {' and '.join(owners)}, and has no meaning for {objective}.",
-                    f"Remove it; or run {owners[0]}, which other commands take as --objective.",
-                )
-
     def _check_grpo_flags(self) -> None:
         if not self.objective.has_rewards:
             return
@@ -378,7 +370,7 @@ class Settings:
             )
 
     def _check_reward_flags(self) -> None:
-        given = self.to_flat() if self.objective.objective == "reward" else {}
+        given = self.to_flat() if self.objective.traits.has_score_head else {}
         if given.get("eval_metric"):
             raise InputError(
                 "--eval_metric scores completions, and a reward model writes none.",
@@ -395,16 +387,15 @@ class Settings:
         if values.get("lora_r") == 0:
             values = {"quantization": "none", **values}
         values = {**values, "has_choices": bool(parse_choices(cast(Any, values.get("choices"))))}
-        if values.get("objective") == "grpo":
-            count = values.get("num_generations", GRPOSettings.num_generations)
-            values = {"learning_rate": GRPO_LEARNING_RATES[values.get("lora_r") == 0], **values}
+        traits = OBJECTIVE_TRAITS[str(values.get("objective", DEFAULT_OBJECTIVE))]
+        values |= {"has_rewards": traits.has_rewards, "has_score_head": traits.has_score_head}
+        if traits.learning_rates:
+            values.setdefault("learning_rate", traits.learning_rates[values.get("lora_r") == 0])
+        if traits.has_rewards:
             # Too few are refused by their own section.
-            values |= {"has_rewards": True, "completions_per_prompt": count or 1}
-        elif values.get("objective") == "reward":
-            values = {"learning_rate": REWARD_LEARNING_RATES[values.get("lora_r") == 0], **values}
-        elif values.get("objective") in ("dpo", "kto"):
-            values = {"learning_rate": PREFERENCE_LEARNING_RATES[values.get("lora_r") == 0], **values}
-        values = {**values, "has_score_head": values.get("objective") == "reward"}
+            values["completions_per_prompt"] = (
+                values.get("num_generations", GRPOSettings.num_generations) or 1
+            )
         return cls(
             **{name: build_settings_section(section, values) for name, section in SETTINGS_SECTIONS.items()}
         )
@@ -416,7 +407,7 @@ class Settings:
             name: value
             for section in SETTINGS_SECTIONS
             for name, value in vars(getattr(self, section)).items()
-            if objective in _OWN_FLAGS.get(name, (objective,))
+            if name not in _FEATURE_FLAGS or flag_applies_to_objective(name, objective)
         }
         return {name: value for name, value in values.items() if name in FLAG_FIELDS and name not in idle}
 

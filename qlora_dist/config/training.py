@@ -1,12 +1,10 @@
-"""Settings of an update: the objective, the batch size and the optimizer."""
+"""Settings of an update: the batch size and the optimizer."""
 
 import json
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from qlora_dist.config.data import DataSettings, parse_dataset_specs
 from qlora_dist.config.flags import (
     flag,
     require_at_least,
@@ -31,62 +29,9 @@ OptimizerName = Literal[
     "sgd",
 ]
 
-ObjectiveName = Literal["sft", "dpo", "kto", "grpo", "reward", "distill"]
-REFERENCE_FREE_LOSSES = ("orpo", "simpo")
-LOSS_TYPES = {
-    "dpo": (
-        "sigmoid",
-        "ipo",
-        "hinge",
-        "robust",
-        "sigmoid_norm",
-        "apo_zero",
-        "apo_down",
-        "sft",
-        *REFERENCE_FREE_LOSSES,
-    ),
-    "kto": ("kto", "apo_zero_unpaired"),
-    "grpo": ("dapo", "grpo", "dr_grpo"),
-}
-_UNSUPPORTED_TRL_LOSSES = (
-    "exo_pair",
-    "nca_pair",
-    "bco_pair",
-    "sppo_hard",
-    "aot",
-    "aot_unpaired",
-    "discopop",
-    "udpo",
-    "alphapo",
-    "bnpo",
-    "cispo",
-    "sapo",
-    "luspo",
-    "vespo",
-)
 # For an adapter, and for every weight. At sft's rate a preference loss soon drives both answers down.
 PREFERENCE_LEARNING_RATES = (2e-5, 1e-6)
 REWARD_LEARNING_RATES = (1e-4, 1e-5)
-# The objectives for which each flag has a meaning.
-_OBJECTIVES_BY_FLAG = {
-    "beta": ("dpo", "kto", "grpo", "distill"),
-    "loss_type": ("dpo", "kto", "grpo"),
-    **dict.fromkeys(("chosen_column", "rejected_column"), ("dpo", "kto", "reward")),
-    "center_rewards_coefficient": ("reward",),
-    **dict.fromkeys(("loss_weights", "label_smoothing", "simpo_gamma"), ("dpo",)),
-    **dict.fromkeys(("desirable_weight", "undesirable_weight", "label_column"), ("kto",)),
-    "completion_column": ("sft", "kto", "grpo", "distill"),
-    **dict.fromkeys(("packing", "neftune_noise_alpha", "exact_context", "choices"), ("sft",)),
-    **dict.fromkeys(
-        ("dataset_text_field", "response_template", "instruction_template"), ("sft", "grpo", "distill")
-    ),
-}
-_INAPPLICABLE_FLAG_FIXES = {
-    "label_column": "If it names the label to learn, give it as --completion_column instead."
-    " kto is only for a column that says whether each answer is good or bad.",
-    "packing": "Remove it. Micro-batches are packed anyway, and --global_batch_size counts pairs, rows or prompts.",
-    "completion_column": "Name the answers with --chosen_column and --rejected_column.",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -260,167 +205,3 @@ class OptimizerSettings:
     @property
     def needs_whole_tensors(self) -> bool:
         return self.is_from_bitsandbytes or self.optim == "adafactor"
-
-
-@dataclass(frozen=True, kw_only=True)
-class ObjectiveSettings:
-    """Objective"""
-
-    objective: ObjectiveName = flag(
-        "sft", "For inspect, plan, evaluate and sweep. The other commands are named after theirs."
-    )
-    beta: float | None = flag(
-        None,
-        "The higher, the closer the model stays to the reference. Default: 0.1 in dpo and kto, 0 in grpo."
-        " In distill, 0 is the forward KL, 1 (the default) the reverse KL, and between is the generalised JSD.",
-    )
-    loss_type: list[str] | str | None = flag(
-        None,
-        f"dpo: one or several of {', '.join(LOSS_TYPES['dpo'])}. kto: {' or '.join(LOSS_TYPES['kto'])}."
-        f" grpo: one of {', '.join(LOSS_TYPES['grpo'])}. Default: the first.",
-    )
-    loss_weights: list[float] | None = flag(
-        None, "dpo: a weight for each loss_type, such as [1,0.2]. Default: 1 each."
-    )
-    label_smoothing: float | None = flag(
-        None, "dpo, with robust or simpo: the share of wrong labels. Default: 0."
-    )
-    simpo_gamma: float | None = flag(None, "dpo, with simpo: the margin that it aims for. Default: 0.5.")
-    desirable_weight: float | None = flag(None, "kto: the weight of a good answer. Default: 1.")
-    undesirable_weight: float | None = flag(None, "kto: the weight of a bad answer. Default: 1.")
-    center_rewards_coefficient: float | None = flag(
-        None, "reward: the weight of a term that keeps the rewards around 0, such as 0.01. Default: 0."
-    )
-
-    def __post_init__(self) -> None:
-        reject_inapplicable_flags(self.objective, vars(self))
-        require_at_least(self, 0, "center_rewards_coefficient")
-        if self.objective in ("sft", "reward"):
-            return
-        if self.objective == "distill":
-            if not 0 <= (beta := 1.0 if self.beta is None else self.beta) <= 1:
-                raise InputError(
-                    f"--beta is {beta}.", "Give 0 for the forward KL, 1 for the reverse, or between."
-                )
-            vars(self).update(beta=float(beta))
-            return
-        if self.objective != "grpo":
-            require_positive(self, "beta")
-        require_at_least(self, 0, "beta")
-        require_at_least(self, 0, "label_smoothing", "simpo_gamma", "desirable_weight", "undesirable_weight")
-        types = split_comma_list(self.loss_type) or [LOSS_TYPES[self.objective][0]]
-        self._check_loss_types(types)
-        # Filled in, so that a default and the same value typed out are one run.
-        defaults: dict[str, object] = {"beta": 0.0 if self.objective == "grpo" else 0.1}
-        if self.objective == "kto":
-            defaults |= {"desirable_weight": 1.0, "undesirable_weight": 1.0}
-        elif self.objective == "dpo":
-            defaults |= {"loss_weights": [1.0] * len(types), "label_smoothing": 0.0}
-            defaults |= {"simpo_gamma": 0.5} if "simpo" in types else {}
-        vars(self).update(
-            {name: it for name, it in defaults.items() if vars(self)[name] is None}, loss_type=types
-        )
-
-    def _check_loss_types(self, types: list[str]) -> None:
-        known = LOSS_TYPES[self.objective]
-        if unknown := next((name for name in types if name not in known), None):
-            other = next((name for name, theirs in LOSS_TYPES.items() if unknown in theirs), None)
-            why = f"is {other}'s" if other else "is unknown"
-            if unknown in _UNSUPPORTED_TRL_LOSSES:
-                why = "is in TRL, but not here"
-            raise InputError(f"--loss_type {unknown} {why}.", f"{self.objective} has {', '.join(known)}.")
-        if len(types) > (len(set(types)) if self.objective == "dpo" else 1):
-            raise InputError(f"--loss_type is {types}.", "Give each once, and to kto and grpo only one.")
-        weights = self.loss_weights
-        if weights is not None and (
-            len(weights) != len(types) or not all(0 <= it < math.inf for it in weights)
-        ):
-            raise InputError(
-                f"--loss_weights is {weights}.", f"Give a weight of at least 0 for each of {types}."
-            )
-        if self.label_smoothing and {"robust", "simpo"}.isdisjoint(types):
-            raise InputError(
-                f"--label_smoothing would be ignored by {', '.join(types)}, as it is in TRL.",
-                "Use --loss_type robust, or remove it.",
-            )
-        if (self.label_smoothing or 0) >= 0.5:
-            raise InputError(f"--label_smoothing is {self.label_smoothing}.", "Give a share below 0.5.")
-        if self.simpo_gamma is not None and "simpo" not in types:
-            raise InputError("--simpo_gamma would be ignored.", "Use --loss_type simpo, or remove it.")
-
-    @property
-    def losses(self) -> dict[str, float]:
-        """Each loss type, with its weight."""
-        types = split_comma_list(self.loss_type)
-        return dict(zip(types, self.loss_weights or [1.0] * len(types), strict=True))
-
-    @property
-    def needs_reference(self) -> bool:
-        """Whether the reference's log-probabilities of the data's answers are computed first, and stored."""
-        return not self.samples and any(name not in REFERENCE_FREE_LOSSES for name in self.losses)
-
-    @property
-    def samples(self) -> bool:
-        """Whether the rows are prompts, and the model writes completions that it is trained on."""
-        return self.objective in ("grpo", "distill")
-
-    @property
-    def has_rewards(self) -> bool:
-        return self.objective == "grpo"
-
-    @property
-    def has_teacher(self) -> bool:
-        return self.objective == "distill"
-
-    def reject_inapplicable_data_flags(self, data: DataSettings, neftune_noise_alpha: float | None) -> None:
-        """Refuse the data flags that have no meaning for this objective, also those that a source sets for itself."""
-        sources = [
-            spec
-            for it in (data.dataset, data.eval_dataset)
-            if it
-            for spec in parse_dataset_specs(it, "dataset")
-        ]
-        for flags in (
-            vars(data) | {"neftune_noise_alpha": neftune_noise_alpha},
-            *(it.flags for it in sources),
-        ):
-            reject_inapplicable_flags(self.objective, flags)
-            if self.objective == "sft":
-                continue
-            if self.samples and flags.get("overlong") in ("split", "truncate"):
-                raise InputError(
-                    f"--overlong {flags['overlong']} would cut a prompt, which then asks something else.",
-                    "Use drop, or raise --max_length.",
-                )
-            if flags.get("overlong") == "split":
-                raise InputError(
-                    "--overlong split would part an answer from its prompt.",
-                    "Use whole_answers, drop or truncate.",
-                )
-            if flags.get("sample_by", "document") != "document" and not self.samples:
-                raise InputError(
-                    f"--sample_by is for plain text, which {self.objective} can't use.", "Remove it."
-                )
-            if flags.get("completion_only") is False and "orpo" not in self.losses:
-                raise InputError(
-                    f"--completion_only is false, but {self.objective} compares only answers.", "Remove it."
-                )
-
-
-def flag_applies_to_objective(flag_name: str, objective: str) -> bool:
-    return objective in _OBJECTIVES_BY_FLAG.get(flag_name, (objective,))
-
-
-def reject_inapplicable_flags(objective: str, flags: Mapping[str, object]) -> None:
-    """Refuse a flag that is set, and is for another objective."""
-    for name, owners in _OBJECTIVES_BY_FLAG.items():
-        value = flags.get(name)
-        if objective not in owners and value is not None and value is not False:
-            fix = _INAPPLICABLE_FLAG_FIXES.get(
-                name, f"Remove it; or run {owners[0]}, which other commands take as --objective."
-            )
-            if value in ("nll", "chunked_nll"):
-                fix = "Remove it: that doesn't change what is trained."
-            raise InputError(
-                f"--{name} is for {' and '.join(owners)}, and has no meaning for {objective}.", fix
-            )

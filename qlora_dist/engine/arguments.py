@@ -15,10 +15,10 @@ from torch import Tensor
 
 from qlora_dist.config.distill import DISTILL_FLAGS
 from qlora_dist.config.grpo import GRPO_FLAGS
+from qlora_dist.config.objective import ObjectiveSettings
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.config.retain import RETAIN_FLAGS
 from qlora_dist.config.settings import CANONICAL_FLAG_NAMES, EvaluationSettings, RunSettings, Settings
-from qlora_dist.config.training import ObjectiveSettings
 from qlora_dist.data.cache import IGNORE_LABEL, Example
 from qlora_dist.errors import InputError
 from qlora_dist.losses.custom import UserExample, UserItem, WeightedGroup

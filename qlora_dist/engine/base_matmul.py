@@ -62,7 +62,7 @@ def _may_choose_int8(settings: Settings, meta_model: MetaModel) -> bool:
         model.fast_path
         and model.quantization in ("nf4", "fp4")
         # The others go by small differences of log-probabilities, which the gradient check doesn't see.
-        and settings.objective.objective == "sft"
+        and settings.objective.traits.imitates
         and any(min(shape) >= _LEAST_WIDTH for shape in int8_layer_shapes(meta_model))
     )
 

@@ -58,7 +58,7 @@ def _load_and_check(
     base_cache: BaseWeightCache | None,
 ) -> EngineCore:
     engine = _load(plan, between_units, base_cache)
-    engine.uses_dropout = plan.has_dropout and plan.settings.objective.objective == "sft"
+    engine.uses_dropout = plan.has_dropout and plan.settings.objective.traits.imitates
     try:
         if plan.optimizer:
             uniform = bool(objective and objective.has_uniform_token_weights)

@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 
 import torch
 
+from qlora_dist.config.objective import DEFAULT_OBJECTIVE
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import Example, TokenizedDataset
 from qlora_dist.data.images import ImageInfo
@@ -255,7 +256,7 @@ def _log_memory_plan(step: StepPlan, settings: Settings, meta_model: MetaModel, 
     )
     if not plan.fits:
         objective = settings.objective.objective
-        command = "qlora-dist plan" + f" --objective {objective}" * (objective != "sft")
+        command = "qlora-dist plan" + f" --objective {objective}" * (objective != DEFAULT_OBJECTIVE)
         logger.warning(
             f"This run probably won't fit in memory. `{command}` with the"
             f" same flags says what would: more ranks, --strategy fsdp, --offload true, or a lower {shorter}."

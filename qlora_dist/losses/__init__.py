@@ -18,20 +18,23 @@ def make_objective(
     stands in for it here.
     """
     wanted = settings.objective
-    if wanted.objective == "dpo":
-        return DPOObjective(
-            wanted,
-            reference,
-            learns_prompts=not settings.data.completion_only,
-            learns_image_delimiters=settings.data.has_legacy_rules,
-        )
-    if wanted.objective == "kto":
-        return KTOObjective(wanted, reference, settings.optimizer.seed, context)
-    if wanted.objective == "grpo":
-        return GRPOObjective(wanted, settings.grpo)
-    if wanted.objective == "reward":
-        return RewardObjective(wanted.center_rewards_coefficient or 0.0, pad_token_id)
-    return SFTObjective()
+    match wanted.objective:
+        case "sft" | "distill":
+            return SFTObjective()
+        case "dpo":
+            return DPOObjective(
+                wanted,
+                reference,
+                learns_prompts=not settings.data.completion_only,
+                learns_image_delimiters=settings.data.has_legacy_rules,
+            )
+        case "kto":
+            return KTOObjective(wanted, reference, settings.optimizer.seed, context)
+        case "grpo":
+            return GRPOObjective(wanted, settings.grpo)
+        case "reward":
+            return RewardObjective(wanted.center_rewards_coefficient or 0.0, pad_token_id)
+    raise NotImplementedError(f"{wanted.objective} has no loss.")
 
 
 def objective_metric_names(settings: Settings) -> list[str]:

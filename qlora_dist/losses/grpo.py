@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qlora_dist.config.grpo import GRPOSettings
-from qlora_dist.config.training import ObjectiveSettings
+from qlora_dist.config.objective import ObjectiveSettings
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.losses.base import ExampleGroup, Objective

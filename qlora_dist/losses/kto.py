@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qlora_dist.config.training import ObjectiveSettings
+from qlora_dist.config.objective import ObjectiveSettings
 from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
 from qlora_dist.kernels.attention import to_device
 from qlora_dist.losses.base import (

@@ -6,7 +6,7 @@ from pathlib import Path
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.functions import FunctionSpec
 from qlora_dist.config.grpo import GRPO_FLAGS, TRL_REWARDS, GRPOSettings
-from qlora_dist.config.training import LOSS_TYPES
+from qlora_dist.config.objective import LOSS_TYPES
 from qlora_dist.tools.convert_axolotl_datasets import convert_axolotl_datasets
 from qlora_dist.tools.convert_job import ConfigConversion, convert_prompt_format, convert_sampling_keys
 

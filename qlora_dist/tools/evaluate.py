@@ -19,9 +19,9 @@ from qlora_dist.config.choices import ChoicesFlag, parse_choices, splits_by_labe
 from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
 from qlora_dist.config.distill import DISTILL_FLAGS
 from qlora_dist.config.grpo import GRPO_FLAGS
+from qlora_dist.config.objective import ObjectiveSettings, flag_applies_to_objective
 from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import Settings
-from qlora_dist.config.training import ObjectiveSettings, flag_applies_to_objective
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.framing import TrainedRowFormat, describe_prompt_defaults, without_source_flags
 from qlora_dist.data.parse.choices import Choices

@@ -17,9 +17,9 @@ from qlora_dist.checkpoint.folder import RESULT_FILE, RunFolder, lock_run_folder
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_record
 from qlora_dist.checkpoint.hub import prepare_hub_repo
 from qlora_dist.config.commands import SweepTrial, format_grid_value
+from qlora_dist.config.objective import ObjectiveSettings
 from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import EvaluationSettings, Settings
-from qlora_dist.config.training import ObjectiveSettings
 from qlora_dist.data.cache import IGNORE_LABEL
 from qlora_dist.distributed.ranks import Ranks, init_distributed_ranks
 from qlora_dist.errors import ExitCode, InputError

@@ -21,8 +21,9 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 from qlora_dist.checkpoint.folder import RunFolder
 from qlora_dist.checkpoint.format import RunRecord, TrainingState, list_checkpoints
 from qlora_dist.checkpoint.write import BestModelFolder
+from qlora_dist.config.objective import ObjectiveSettings
 from qlora_dist.config.settings import EvaluationSettings, RunSettings
-from qlora_dist.config.training import BatchSettings, ObjectiveSettings, OptimizerSettings
+from qlora_dist.config.training import BatchSettings, OptimizerSettings
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.engine.choices import choice_probabilities
 from qlora_dist.engine.core import BeforePass, EngineCore

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from qlora_dist.config.data import parse_dataset_specs
 from qlora_dist.config.model import PREQUANTIZED_FORMATS, AdapterSettings
+from qlora_dist.config.objective import DEFAULT_OBJECTIVE, ObjectiveTraits
 from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import PATH_FLAGS, Settings
 from qlora_dist.eval.eval_set import ScoreReport
@@ -57,6 +58,7 @@ class HtmlReport:
     """The content of report.html, one file about a run that opens with no network."""
 
     base_model: str
+    traits: ObjectiveTraits
     result: RunResult
     verdict: str
     total_steps: int
@@ -261,20 +263,17 @@ def model_card(
 ) -> bytes:
     """Return the README.md of a trained adapter or model."""
     model, is_adapter = settings.model, not settings.adapter.is_full_finetune
+    traits = settings.objective.traits
     sources = [
         _name_without_local_path(source.path)
         for source in parse_dataset_specs(settings.data.dataset, "dataset")
     ]
     figures = {
-        **(
-            {"pairs": f"{examples // 2:,}"}
-            if result.objective in ("dpo", "reward")
-            else {"examples": f"{examples:,}"}
-        ),
+        **({"pairs": f"{examples // 2:,}"} if traits.has_pairs else {"examples": f"{examples:,}"}),
         "updates": f"{result.steps:,}",
         "tokens": f"{result.tokens:,}",
         "mean training loss": _format_loss(result.train_loss),
-        **({} if settings.objective.has_rewards else {"held-out loss": _format_loss(result.eval_loss)}),
+        **({} if traits.has_rewards else {"held-out loss": _format_loss(result.eval_loss)}),
         **{
             f"held-out {name}": _format_eval_metric(name, result)
             for name in result.eval_metrics
@@ -310,7 +309,7 @@ def merged_model_card(
         base_model,
         "transformers",
         task,
-        [str(settings.get("objective", "sft"))] if settings else [],
+        [str(settings.get("objective", DEFAULT_OBJECTIVE))] if settings else [],
         "# A fine-tuned model, merged with qlora-dist",
         _yaml_block({"base_model": _name_without_local_path(base_model), "dtype": dtype}),
         "## Use",

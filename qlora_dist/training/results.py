@@ -21,6 +21,7 @@ from qlora_dist.checkpoint.folder import (
 )
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE, TrainingState
 from qlora_dist.config.model import PREQUANTIZED_FORMATS
+from qlora_dist.config.objective import OBJECTIVE_TRAITS
 from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import ImageStore
@@ -124,16 +125,15 @@ def build_score_report(result: RunResult, best_state: BestMetricState, run: RunP
 
 def format_preference_accuracy(result: RunResult) -> list[str]:
     """The held-out accuracy and margin of a preference run."""
-    figures = result.eval_metrics
-    names = (
-        ("accuracy", "margin") if result.objective == "reward" else ("rewards/accuracies", "rewards/margins")
-    )
-    accuracy, lead = map(figures.get, names)
+    traits = OBJECTIVE_TRAITS[result.objective]
+    if not traits.accuracy_metrics:
+        return []
+    accuracy, lead = map(result.eval_metrics.get, traits.accuracy_metrics)
     if accuracy is None:
         return []
     what = (
         "pairs the chosen answer has the higher reward"
-        if result.objective != "kto"
+        if traits.has_pairs
         else "answers the reward is on its label's side of the baseline"
     )
     margin = f" The mean margin is {lead:.3g}." if lead is not None else ""
@@ -280,6 +280,7 @@ def make_report(
     retained = run.retained
     report = HtmlReport(
         base_model=run.settings.model.base_model,
+        traits=run.settings.objective.traits,
         result=result,
         verdict=format_run_summary(result, run.settings),
         total_steps=run.intervals.total_steps,

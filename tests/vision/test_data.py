@@ -17,7 +17,7 @@ from PIL import Image
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.model import ModelSettings
-from qlora_dist.config.training import ObjectiveSettings
+from qlora_dist.config.objective import ObjectiveSettings
 from qlora_dist.data import images as files
 from qlora_dist.data.batch import count_prefix_tree_tokens
 from qlora_dist.data.in_memory import save_in_memory_datasets
