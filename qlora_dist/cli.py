@@ -11,11 +11,11 @@ import os
 import select
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata, resources
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from qlora_dist.api import measure, train
 from qlora_dist.config.commands import (
@@ -209,8 +209,7 @@ def plan_command(argv: list[str]) -> int:
 
 def merge_command(argv: list[str]) -> int:
     description = "Write a stand-alone model from an adapter, on a CPU and a block at a time, and check it."
-    [settings] = sections_from_argv(argv, "merge", description, [MergeSettings])
-    _require_single_process("merge")
+    [settings] = _parse_for_one_process(argv, "merge", description, [MergeSettings])
     with quiet_imports():
         from qlora_dist.export.merge import run_merge
 
@@ -225,8 +224,7 @@ def export_command(argv: list[str]) -> int:
     )
     # llama.cpp spells its types in capitals.
     argv = [word.lower() if before == "--gguf_type" else word for before, word in pairwise(["", *argv])]
-    [settings] = sections_from_argv(argv, "export", description, [ExportSettings])
-    _require_single_process("export")
+    [settings] = _parse_for_one_process(argv, "export", description, [ExportSettings])
     with quiet_imports():
         from qlora_dist.export.gguf import run_export
         from qlora_dist.export.llama_cpp import find_llama_cpp
@@ -264,8 +262,7 @@ def convert_command(argv: list[str]) -> int:
 
 def rename_command(argv: list[str]) -> int:
     description = "Copy an adapter, with its tensors named as its base's own class names them."
-    [settings] = sections_from_argv(argv, "rename", description, [RenameSettings])
-    _require_single_process("rename")
+    [settings] = _parse_for_one_process(argv, "rename", description, [RenameSettings])
     with quiet_imports():
         from qlora_dist.export.merge import run_rename_adapter
 
@@ -273,9 +270,14 @@ def rename_command(argv: list[str]) -> int:
     return ExitCode.FINISHED
 
 
-def _require_single_process(command: str) -> None:
+def _parse_for_one_process(
+    argv: list[str], command: str, description: str, sections: Sequence[type]
+) -> list[Any]:
+    """The settings of a command that refuses a launcher."""
+    settings = sections_from_argv(argv, command, description, sections)
     if launch.world_size() > 1:
         raise InputError(f"{command} runs in one process.", "Start it without a launcher.")
+    return settings
 
 
 def evaluate_command(argv: list[str]) -> int:
@@ -371,8 +373,7 @@ def generate_command(argv: list[str]) -> int:
 def serve_command(argv: list[str]) -> int:
     description = "Serve OpenAI's API over a base model, an adapter or a merged model, as it was trained."
     sections = (InferenceModelSettings, ConversationSettings, ServeSettings)
-    settings = sections_from_argv(argv, "serve", description, sections)
-    _require_single_process("serve")
+    settings = _parse_for_one_process(argv, "serve", description, sections)
     launch.refuse_unconnected_processes()
     with unwinding_on_sigterm():
         with quiet_imports():
@@ -385,8 +386,7 @@ def serve_command(argv: list[str]) -> int:
 def chat_command(argv: list[str]) -> int:
     description = "Talk to a base model, an adapter or a merged model in the terminal."
     sections = (InferenceModelSettings, ConversationSettings, ChatSettings)
-    settings = sections_from_argv(argv, "chat", description, sections)
-    _require_single_process("chat")
+    settings = _parse_for_one_process(argv, "chat", description, sections)
     launch.refuse_unconnected_processes()
     with quiet_imports():
         from qlora_dist.serving.chat import run_chat

@@ -83,6 +83,11 @@ class ResumeState:
     """Only the same model is written again."""
     is_extended: bool = False
 
+    @property
+    def step(self) -> int:
+        """The updates that the run goes on after."""
+        return self.progress.step if self.progress else 0
+
     def own_adapter(self, folder: RunFolder) -> Path | None:
         """Return the folder of the run's own adapter, if it began from --init_adapter, which may be gone by now."""
         if not (self.record and self.record.settings.get("init_adapter")):
@@ -385,10 +390,9 @@ def _outputs_to_move_aside(folder: RunFolder, earlier: ResumeState) -> list[Path
     )
     if earlier.displaces_run and (has_record or model or checkpoints):
         return [*checkpoints.values(), *final, *bests, *folder.find(RUN_FILES)]
-    step = earlier.progress.step if earlier.progress else 0
-    later = [path for number, path in checkpoints.items() if number > step]
+    later = [path for number, path in checkpoints.items() if number > earlier.step]
     if later or model:
-        later += [path for path, number in bests.items() if number > step]
+        later += [path for path, number in bests.items() if number > earlier.step]
         config = folder.path / "run_config.yaml"
         if model and config.exists() and config.resolve() not in {it.resolve() for it in folder.inputs}:
             later.append(config)

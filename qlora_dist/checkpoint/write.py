@@ -354,8 +354,7 @@ class BestModelFolder:
     def replace(self, line: Mapping[str, object], write: Callable[[Path | None], None]) -> None:
         """Make best/ what `write` writes, with `line`, the evaluation's line of metrics.jsonl.
 
-            All ranks call `write`: the writers with a hidden folder, and the others with None. Files of the same
-        names are moved aside; with `replaces_own`, not those that an earlier call wrote and nobody changed.
+        All ranks call `write`: the writers with a hidden folder, and the others with None.
         """
         if not self.folder.is_writer:
             write(None)

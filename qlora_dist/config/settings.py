@@ -12,13 +12,13 @@ import yaml
 from qlora_dist.config.choices import parse_choices
 from qlora_dist.config.data import DatasetSources, DataSettings, parse_dataset_specs
 from qlora_dist.config.distill import DISTILL_FLAGS, DistillSettings
-from qlora_dist.config.duration import parse_duration
 from qlora_dist.config.flags import (
     ErrorCollector,
     flag,
     get_flag_fields,
     is_url,
     local_path_of,
+    parse_duration,
     require_at_least,
     require_positive,
     split_comma_list,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import EvalSet
 from qlora_dist.generation.sampling import Request
 from qlora_dist.kernels.divergence import Divergence
+from qlora_dist.losses.base import ExampleGroup
 from qlora_dist.losses.distill import DistillObjective, TaughtExample
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.models.load import model_fingerprint
@@ -233,15 +234,11 @@ class Distillation:
 
         Each evaluation draws the same random numbers.
         """
-        objective = self.objective(teacher)
-        sums, tokens = np.zeros((2, len(store)))
-        for start in range(0, len(store), _EVALUATED_TOGETHER):
-            indices = range(start, min(start + _EVALUATED_TOGETHER, len(store)))
-            groups = [it.example for it in self.answer(engine, store, indices, (1, start), before_pass)]
-            with engine.model.base_matmul.exact():
-                found = engine.log_probs(groups, before_pass, objective.temperature, objective.head_function)
-            sums[indices] = [-it.double().sum().item() for it in found]
-            tokens[indices] = list(map(len, found))
+
+        def answered(indices: range) -> list[TaughtExample]:
+            return [it.example for it in self.answer(engine, store, indices, (1, indices.start), before_pass)]
+
+        sums, tokens = measure_divergences(engine, self.objective(teacher), len(store), answered, before_pass)
         parts = {name: store.origins["source"] == number for number, name in source_losses.items()}
         return {"loss": float(sums.sum() / tokens.sum())} | {
             name: float(sums[own].sum() / tokens[own].sum()) for name, own in parts.items()
@@ -292,6 +289,25 @@ class Distillation:
             room = np.minimum(self.settings.grpo.max_completion_length, self.data.max_length - store.lengths)
             answers = np.maximum(room * (self.settings.distill.lmbda > 0), store.answer_lengths)
             yield int((self.prompts.lengths(store) + answers).max()) - 1
+
+
+def measure_divergences(
+    engine: EngineCore,
+    objective: DistillObjective,
+    count: int,
+    answered: Callable[[range], Sequence[ExampleGroup]],
+    before_pass: BeforePass,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each of `count` rows' summed divergence, in exact arithmetic, and its tokens. `answered` gives some rows."""
+    sums, tokens = np.zeros((2, count))
+    for start in range(0, count, _EVALUATED_TOGETHER):
+        rows = range(start, min(start + _EVALUATED_TOGETHER, count))
+        groups = answered(rows)
+        with engine.model.base_matmul.exact():
+            found = engine.log_probs(groups, before_pass, objective.temperature, objective.head_function)
+        sums[rows] = [-it.double().sum().item() for it in found]
+        tokens[rows] = list(map(len, found))
+    return sums, tokens
 
 
 def example_with_answer(prompt: Sequence[int] | np.ndarray, answer: Sequence[int]) -> Example:

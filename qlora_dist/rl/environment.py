@@ -19,8 +19,7 @@ from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.losses.grpo import has_equal_rewards
 from qlora_dist.rl.calls import CallRunner
 from qlora_dist.rl.rewards import RewardFunctions, Rewards, check_answers
-from qlora_dist.rl.rollout import Rollout, read_prompt_rows
-from qlora_dist.rl.sampler import RolloutSampler
+from qlora_dist.rl.rollout import Rollout, RolloutSampler, read_prompt_rows
 from qlora_dist.rl.tools import Toolbox, load_tools
 from qlora_dist.vision.processor import LazyImageProcessor
 

@@ -24,12 +24,11 @@ from qlora_dist.losses.distill import RetainObjective, TaughtExample
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.source import ModelSource, open_model
-from qlora_dist.rl.distillation import example_with_answer
+from qlora_dist.rl.distillation import example_with_answer, measure_divergences
 
 logger = logging.getLogger(__name__)
 
 ANSWERS_FILE = "retained_answers.npz"
-_EVALUATED_TOGETHER = 4096
 
 
 def initial_model(source: ModelSource, init_adapter: SavedAdapter | None) -> InferenceModel:
@@ -182,15 +181,13 @@ class RetainedReference:
 
     def drift(self, places: Sequence[int], before_pass: BeforePass = lambda: None) -> float:
         """The mean KL(reference || model) over the answers' tokens, in exact arithmetic."""
-        head_function, total, tokens = self.objective().head_function, 0.0, 0
-        for start in range(0, len(places), _EVALUATED_TOGETHER):
-            groups = self.groups(places[start : start + _EVALUATED_TOGETHER], before_pass)
-            with self.engine.model.base_matmul.exact():
-                found = self.engine.log_probs(groups, before_pass, head_function=head_function)
-            total -= sum(it.double().sum().item() for it in found)
-            tokens += sum(map(len, found))
+
+        def answered(rows: range) -> list[ExampleGroup]:
+            return self.groups([places[it] for it in rows], before_pass)
+
+        sums, tokens = measure_divergences(self.engine, self.objective(), len(places), answered, before_pass)
         self.teacher.drop_head()  # A run that only measures has planned no room for it.
-        return total / tokens
+        return float(sums.sum() / tokens.sum())
 
     def checkpoint_files(self) -> dict[str, bytes]:
         """Sampled again, in other batches, an answer might round to another token."""

@@ -1,23 +1,33 @@
-"""A reward model that scores texts: a decoder on the engine, or any other classifier in plain transformers."""
+"""Reward models, which score texts: a decoder on the engine, or any other classifier in plain transformers."""
 
 import abc
 import copy
 import dataclasses
+import datetime
 import functools
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
+from qlora_dist.checkpoint.format import ADAPTER_CONFIG_FILE
+from qlora_dist.config.flags import is_url
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.framing import chat_templates_to_save
+from qlora_dist.data.parse.messages import Message
+from qlora_dist.data.render.prompt_format import PromptFormat
+from qlora_dist.data.render.template import Templates, map_leaves, with_fixed_date
+from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.plan import plan_inference
 from qlora_dist.engine.planner import ModelPlanner
-from qlora_dist.engine.resolve import InferenceModel
+from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError
 from qlora_dist.losses.base import ExampleGroup
 from qlora_dist.losses.reward import as_scored_example
@@ -25,7 +35,8 @@ from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.sizes import measure_model_sizes
 from qlora_dist.models.reward_config import remote_classifier_name
 from qlora_dist.models.skeleton import build_empty_model
-from qlora_dist.rl.reward_text import ModelInputs
+from qlora_dist.rl.rollout import PromptRow, Rollout
+from qlora_dist.runtime.logs import summarize_error
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +44,49 @@ logger = logging.getLogger(__name__)
 _PASS_TOKENS = 2048
 # What a token takes in one layer of a model that the planner doesn't know, in units of its width.
 _WIDTHS_FOR_A_TOKEN = 24
+ModelInputs = dict[str, np.ndarray]
+"""One text's `input_ids` and, for an encoder, perhaps its `token_type_ids`."""
+# Its tokenizer and template may need more tokens for a text than the policy's.
+_TOKENS_FOR_ONE_OF_THE_POLICY = 2
+
+
+class RewardTokenizer:
+    """Encodes exchanges for one reward model. A special token that a text spells out stays text.
+
+    `date` is what a template is told if no run of ours made the model.
+    """
+
+    def __init__(self, subject: InferenceModel, date: str) -> None:
+        self.tokenizer = tokenizer = subject.tokenizer()
+        self.run_format = PromptFormat.from_json(subject.record.prompt_format) if subject.record else None
+        run = self.run_format
+        templates: Templates = chat_templates_to_save(run, tokenizer) if run else tokenizer.chat_template
+        template = templates.get("default") if isinstance(templates, dict) else templates
+        self._template = template and with_fixed_date(
+            template, datetime.date.fromisoformat(run.date if run else date)
+        )
+        self._reads_text_pairs = not (self._template or run) and tokenizer.sep_token is not None
+        self._vocabulary = None if self._reads_text_pairs else SpanTokenizer(tokenizer)
+
+    def encode(self, prompt: str | Sequence[Message], answer: Sequence[Message]) -> ModelInputs:
+        """Encodes any answer at all, even an empty one, as the saved template renders it."""
+        is_text, vocabulary = isinstance(prompt, str), self._vocabulary
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if vocabulary is None:
+            pair = self.tokenizer(_joined(asked), _joined(answer), split_special_tokens=True, verbose=False)
+            return {name: np.array(pair[name]) for name in ("input_ids", "token_type_ids") if name in pair}
+        answer = map_leaves(list(answer), vocabulary.escape_json_leaf)
+        if self._template and not (is_text and self.run_format and self.run_format.is_pretemplated):
+            messages = [*map_leaves(asked, vocabulary.escape_json_leaf), *answer]
+            text = self.tokenizer.apply_chat_template(messages, chat_template=self._template, tokenize=False)
+        else:
+            opening = _joined(asked).removeprefix(vocabulary.bos) if vocabulary.adds_bos else _joined(asked)
+            text = vocabulary.with_bos(opening + "\n\n" * (not is_text) + _joined(answer) + vocabulary.eos)
+        return {"input_ids": vocabulary.encode([RenderedText(str(text), [], [])]).ids.astype(np.int64)}
+
+
+def _joined(messages: Sequence[Message]) -> str:
+    return "\n\n".join(str(it.get("content") or "") for it in messages)
 
 
 class RewardModel(abc.ABC):
@@ -188,3 +242,86 @@ class _TransformersRewardModel(RewardModel):
 
     def close(self) -> None:
         del self._model
+
+
+def open_reward_model(location: str, settings: Settings, ranks: Ranks) -> RewardModel:
+    """Opens a run's folder, a whole model's or a hub name, for this rank alone. It computes in the policy's dtype."""
+    is_adapter = is_url(location) or Path(location, ADAPTER_CONFIG_FILE).expanduser().is_file()
+    adapter, whole = (location, None) if is_adapter else (None, location)
+    alone = dataclasses.replace(ranks, rank=0, world_size=1, local_rank=0, on_node=1)
+    try:
+        with ranks.local_main_first():
+            subject = open_inference_model(adapter, whole, None, settings.model.trust_remote_code)
+            return RewardModel.open(subject, alone, None, settings.model.dtype)
+    except InputError as error:
+        raise InputError(f"--reward_funcs: {error.cause}", error.fix) from None
+
+
+def longest_scored_text(model: RewardModel, longest_rollout: int) -> int:
+    return min(_TOKENS_FOR_ONE_OF_THE_POLICY * longest_rollout, model.max_tokens or 2**62)
+
+
+class LearnedReward:
+    """A reward model among grpo's rewards. `longest_rollout` counts the policy's tokens of a prompt and completion.
+
+    Each rank holds it whole, and scores one prompt's completions at a time, so the rewards are the same on any layout.
+    """
+
+    def __init__(
+        self, location: str, settings: Settings, ranks: Ranks, date: str, longest_rollout: int
+    ) -> None:
+        self._ranks = ranks
+        self._model = open_reward_model(location, settings, ranks)
+        with ranks.local_main_first():
+            self._tokenizer = RewardTokenizer(self._model.subject, date)
+        self._longest = longest_scored_text(self._model, longest_rollout)
+        self._is_loaded = self._has_warned_of_length = False
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._model.memory_bytes(self._longest, on_cpu=self._ranks.device.is_cpu)
+
+    def check(self, row: PromptRow, rollout: Rollout) -> None:
+        """Refuses a row that the model can't be shown. It needs no weights."""
+        subject = f"The reward model {self._model.subject.name} can't read {row.place}"
+        if row.record.prompt is None or min(row.ids) < 0:
+            raise InputError(
+                f"{subject}: it gets a prompt's text alone, and no token ids or images.",
+                "Give prompts as text or messages, or a reward function of your own.",
+            )
+        try:
+            self._tokenizer.encode(row.record.prompt, rollout.messages)
+        except Exception as error:  # A template may raise anything.
+            raise InputError(
+                f"{subject}: {summarize_error(error)}", "Give prompts of the form that it was trained on."
+            ) from None
+
+    def load(self) -> None:
+        """Loads the weights, the first time. All ranks call this together."""
+        if self._is_loaded:
+            return
+        with self._ranks.local_main_first():
+            self._model.subject.source.weight_files()
+        # With checkpointing, a plan keeps no dequantised weights, for which the policy's plan has no room.
+        layout = Settings.from_flat({"base_model": "-", "dataset": "-", "gradient_checkpointing": True})
+        logger.info(f"Each rank holds the reward model {self._model.subject.name} whole.")
+        self._model.load(layout, self._longest)
+        self._is_loaded = True
+
+    def score(self, row: PromptRow, group: Sequence[Rollout]) -> list[float]:
+        texts = (self._tokenizer.encode(row.record.prompt or "", it.messages) for it in group)
+        return self._model.score([self._within_context(it, row) for it in texts])
+
+    def _within_context(self, text: ModelInputs, row: PromptRow) -> ModelInputs:
+        """Keeps the end, which has the answer, and the first token, which an encoder scores."""
+        limit = self._model.max_tokens
+        if not limit or len(text["input_ids"]) <= limit:
+            return text
+        if not self._has_warned_of_length:
+            self._has_warned_of_length = True
+            logger.warning(
+                f"The reward model {self._model.subject.name} reads at most {limit:,} tokens, and a completion of"
+                f" {row.place} has {len(text['input_ids']):,} with its prompt. Such texts lose their start."
+                "\nFix: Lower --max_length, or give a reward model with a longer context."
+            )
+        return {name: np.concatenate([it[:1], it[1 - limit :]]) for name, it in text.items()}

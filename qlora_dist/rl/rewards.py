@@ -10,9 +10,9 @@ import logging
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase, TrainerState
@@ -26,9 +26,8 @@ from qlora_dist.errors import InputError
 from qlora_dist.eval.metrics import EvalPrompt, Metric, validate_metrics
 from qlora_dist.eval.user_code import FunctionLoader, UserFunction, UserFunctionError, describe_exception
 from qlora_dist.rl.calls import CallRunner, UserCall
-from qlora_dist.rl.learned_reward import LearnedReward
+from qlora_dist.rl.reward_model import LearnedReward
 from qlora_dist.rl.rollout import PromptRow, Rollout, read_prompt_rows
-from qlora_dist.rl.watched_text import WatchedText
 
 logger = logging.getLogger(__name__)
 
@@ -154,7 +153,7 @@ class RewardFunctions:
     def _try(self, reward: _Reward, row: PromptRow, group: Sequence[Rollout]) -> None:
         """Calls the function, and again with messages if it has treated a text as those."""
         misuses: list[str] = []
-        call = self._call(reward, row, group, TrainerState(max_steps=1), lambda it: WatchedText(it, misuses))
+        call = self._call(reward, row, group, TrainerState(max_steps=1), lambda it: _WatchedText(it, misuses))
         watched: UserCall[_CallResult | None] = UserCall(
             call.subject,
             call.start,
@@ -322,3 +321,35 @@ def check_answers(metrics: Sequence[Metric], rows: Iterable[PromptRow], *, may_l
         logger.warning(f"{cause} Only the other rewards score those.")
     if answered:
         validate_metrics(metrics, answered)
+
+
+class _WatchedText(str):
+    """A text that notices when a reward takes it for a list of messages, even if a `try` hides the error.
+
+    `misuses` gets each key that is asked of a character, as in `text[0]["content"]`.
+    """
+
+    misuses: list[str]
+
+    def __new__(cls, text: str, misuses: list[str] | None = None) -> "_WatchedText":
+        watched = super().__new__(cls, text)
+        watched.misuses = [] if misuses is None else misuses
+        return watched
+
+    def __getitem__(self, key: SupportsIndex | slice) -> str:
+        return _Character(super().__getitem__(key), self.misuses)
+
+    def __iter__(self) -> Iterator[str]:
+        return (_Character(it, self.misuses) for it in super().__iter__())
+
+
+class _Character(_WatchedText):
+    def __getitem__(self, key: Any) -> str:
+        if isinstance(key, str):
+            self.misuses.append(key)
+        return super().__getitem__(key)
+
+    @property
+    def get(self) -> object:
+        self.misuses.append("get")
+        raise AttributeError("'str' object has no attribute 'get'")

@@ -48,9 +48,13 @@ from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.tools.initial_model import DriftPlan, score_initial_model
-from qlora_dist.training.evaluator import evaluate_loss, score_eval_set, score_teacher
-from qlora_dist.training.prepare import compile_eval_schema
-from qlora_dist.training.source_losses import name_source_losses
+from qlora_dist.training.held_out import (
+    compile_eval_schema,
+    evaluate_loss,
+    name_source_losses,
+    score_eval_set,
+    score_teacher,
+)
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
 

@@ -33,8 +33,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import merge_output_columns
 from qlora_dist.models.load import model_fingerprint
 from qlora_dist.models.weight_files import WeightFiles
-from qlora_dist.rl.reward_model import RewardModel
-from qlora_dist.rl.reward_text import ModelInputs, RewardTokenizer
+from qlora_dist.rl.reward_model import ModelInputs, RewardModel, RewardTokenizer
 from qlora_dist.tools.generate_output import OutputFile, Sample, csv_line
 
 logger = logging.getLogger(__name__)

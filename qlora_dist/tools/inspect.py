@@ -163,12 +163,12 @@ def check_without_weights(settings: Settings, source: ModelSource, data: Prepare
     from qlora_dist.rl.environment import Environment, prompt_eval_set
     from qlora_dist.rl.retention import initial_model, refuse_unknown_tokens, tokens_added_since
     from qlora_dist.rl.teacher_prompts import TeacherPrompts
+    from qlora_dist.training.held_out import name_source_losses
     from qlora_dist.training.schedule import (
         refuse_idle_flags,
         refuse_missing_trackers,
         validate_best_model_metric,
     )
-    from qlora_dist.training.source_losses import name_source_losses
 
     if settings.parallel.strategy != "auto":
         check_strategy_support(settings, settings.parallel.strategy)

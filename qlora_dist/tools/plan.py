@@ -45,7 +45,7 @@ from qlora_dist.models.quantize import stored_bnb_quant_type
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import resolve_quantization
 from qlora_dist.rl.distillation import find_teacher, with_teacher
-from qlora_dist.rl.learned_reward import longest_scored_text, open_reward_model
+from qlora_dist.rl.reward_model import longest_scored_text, open_reward_model
 from qlora_dist.rl.teacher_prompts import TeacherPrompts, require_same_tokens
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.device import Device, claim_device

@@ -12,7 +12,7 @@ from qlora_dist.memory.planner import DataLengths, Hardware
 from qlora_dist.memory.sizes import UpdateTokens
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.rl.retention import initial_model, plan_reference, with_reference
-from qlora_dist.training.retained_plan import retained_batch_size
+from qlora_dist.training.retain import retained_batch_size
 
 
 def plan_retained_set(

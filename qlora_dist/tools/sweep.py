@@ -308,11 +308,11 @@ def _validate_trial(
     # Among fewer choices, it is an easier test.
     choices = [sorted(it.names) for it in run.eval_set.choice_prompts] if run.eval_set else []
     eval_digests |= dict.fromkeys(settings.evaluation.metrics, rows + json.dumps(choices) * bool(choices))
-    if run.distillation:
+    if settings.objective.has_teacher:
         # A divergence is from one teacher, on answers that were drawn in one way.
         drawn = [run.record.eval_fingerprint, run.record.notes.teacher_fingerprint, settings.distill.lmbda]
         eval_digests |= dict.fromkeys(losses, objective + json.dumps([drawn, vars(settings.grpo)]))
-    if run.retained:
+    if settings.retain.retain_dataset:
         # A drift is from one model, on its answers to the same rows.
         notes, written = run.record.notes, settings.retain.retain_max_new_tokens
         start = [run.record.model_fingerprint, run.settings.model.quantization, notes.first_adapter_digest]

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qlora_dist.checkpoint.folder import COMPLETIONS_FILE, staging_path
+from qlora_dist.checkpoint.folder import COMPLETIONS_FILE, RunFolder, staging_path
+from qlora_dist.checkpoint.resume import ResumeState
 from qlora_dist.data.images import decode_with_images
 from qlora_dist.rl.rewards import Rewards
-from qlora_dist.rl.rollout import PromptRow, Rollout
-from qlora_dist.rl.sampler import RolloutSampler
+from qlora_dist.rl.rollout import PromptRow, Rollout, RolloutSampler
 from qlora_dist.runtime.files import fsync_path, replace_durably
 from qlora_dist.runtime.logs import escape_control_chars
 
@@ -87,9 +87,9 @@ def best_and_worst(path: Path, since_step: int) -> dict[str, list[ShownCompletio
 class CompletionsFile:
     """Appends to the file. It is too large to copy into checkpoints, so a resume cuts it back instead."""
 
-    def __init__(self, folder: Path | None, checkpoint: Path | None, step: int) -> None:
-        """`folder` is None on the ranks that write nothing. The run goes on after `step` updates."""
-        self._path = folder and folder / COMPLETIONS_FILE
+    def __init__(self, folder: RunFolder, resume: ResumeState) -> None:
+        self._path = folder.path / COMPLETIONS_FILE if folder.is_writer else None
+        checkpoint, step = resume.checkpoint, resume.step
         if self._path:
             earlier = read_completions(checkpoint.parent / COMPLETIONS_FILE) if checkpoint else ()
             _write_lines(staging_path(self._path), "w", (it for it in earlier if it["step"] <= step))

@@ -1,22 +1,17 @@
-"""Evaluation on an engine: a data set's loss, the scores of completions, the reference, and a run's best weights."""
+"""What a run keeps of its evaluations: the best weights, and the reference's log-probabilities."""
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import json
 import logging
 import math
 import os
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
-import torch
 from tqdm import tqdm
-from transformers import PreTrainedTokenizerBase, TrainerState
 
 from qlora_dist.checkpoint.folder import RunFolder
 from qlora_dist.checkpoint.format import RunRecord, TrainingState, list_checkpoints
@@ -25,28 +20,22 @@ from qlora_dist.config.objective import ObjectiveSettings
 from qlora_dist.config.settings import EvaluationSettings, RunSettings
 from qlora_dist.config.training import BatchSettings, OptimizerSettings
 from qlora_dist.data.cache import TokenizedDataset
-from qlora_dist.engine.choices import choice_probabilities
 from qlora_dist.engine.core import BeforePass, EngineCore
-from qlora_dist.engine.plan import EnginePlan
-from qlora_dist.engine.teacher import Teacher
 from qlora_dist.errors import InputError
-from qlora_dist.eval.eval_set import EvalSet, ScoredCompletions
-from qlora_dist.generation.decode import completion_text
 from qlora_dist.generation.sampling import Request
-from qlora_dist.losses.base import REFERENCE_FILE, ExampleGroup, GroupLogProbFn, Objective, ReferenceLogProbs
+from qlora_dist.losses.base import REFERENCE_FILE, Objective, ReferenceLogProbs
 from qlora_dist.remote.inputs import locate_adapter_if_any
 from qlora_dist.result import replace_non_finite
-from qlora_dist.rl.distillation import Distillation
 from qlora_dist.runtime.files import file_digest, write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.prepare import RunPlan, compile_eval_schema, sample_max_new_tokens
+from qlora_dist.training.held_out import log_prob_function
+from qlora_dist.training.prepare import RunPlan
+from qlora_dist.training.samples import sample_max_new_tokens
 from qlora_dist.training.schedule import BestMetricState, Evaluation
 from qlora_dist.training.session import Session
 
 logger = logging.getLogger(__name__)
 
-# The objective prepares this many groups as one update. It is the same on any layout, since a baseline depends on it.
-_PREPARED_TOGETHER = 8192
 # Examples for each rank. A stop loses at most these, and fewer would leave more micro-batches half empty.
 _SCORED_TOGETHER = 128
 _SECONDS_BETWEEN_LINES = 30
@@ -56,106 +45,6 @@ _OF_THE_UPDATES_ALONE = (BatchSettings, EvaluationSettings, ObjectiveSettings, O
 
 DatasetIndices = Sequence[tuple[TokenizedDataset, Sequence[int]]]
 """Examples by their data set. Those of a pair are neighbours."""
-
-
-def evaluate_loss(
-    engine: EngineCore,
-    objective: Objective,
-    dataset: TokenizedDataset,
-    before_pass: BeforePass = lambda: None,
-    source_losses: Mapping[int, str] | None = None,
-) -> dict[str, float]:
-    """The objective's loss and metrics, with all of `dataset` as one update, and each named source's loss."""
-    log_probs = _log_prob_function(engine, before_pass, is_held_out=True)
-    whole, by_source = _LossSums(objective), {number: _LossSums(objective) for number in source_losses or ()}
-    bounds = [*np.flatnonzero(~dataset.continues)[::_PREPARED_TOGETHER].tolist(), len(dataset)]
-    for start, stop in itertools.pairwise(bounds):
-        groups = objective.prepare(objective.groups(dataset, range(start, stop)), log_probs, 0)
-        found = log_probs(groups)
-        whole.add(groups, found)
-        sources = dataset.origins["source"][[group.indices[0] for group in groups]]
-        for number, sums in by_source.items():
-            if own := np.flatnonzero(sources == number).tolist():
-                sums.add([groups[it] for it in own], [found[it] for it in own])
-    metrics = {name: whole.means[name] for name in objective.measured if name in whole.means}
-    extremes = dict(zip(objective.extremes, objective.pop_range(), strict=True))
-    losses = {name: by_source[number].loss for number, name in (source_losses or {}).items()}
-    return {"loss": whole.loss} | losses | objective.conclude(metrics) | extremes
-
-
-class _LossSums:
-    """An objective's sums and denominators, over the groups that were added."""
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-        self._sums: Counter[str] = Counter()
-        self._denominators: Counter[str] = Counter()
-
-    def add(self, groups: Sequence[ExampleGroup], log_probs: list[torch.Tensor]) -> None:
-        self._denominators.update(self._objective.denominators(groups))
-        sums = self._objective.sums(torch.cat(log_probs), groups)
-        self._sums.update({name: it.item() for name, it in sums.items()})
-
-    @property
-    def means(self) -> dict[str, float]:
-        counts = self._denominators
-        return {name: total / counts[name] for name, total in self._sums.items() if counts[name]}
-
-    @property
-    def loss(self) -> float:
-        return sum(it for name, it in self.means.items() if name not in self._objective.measured)
-
-
-def _log_prob_function(engine: EngineCore, before_pass: BeforePass, *, is_held_out: bool) -> GroupLogProbFn:
-    """Held-out figures are exact under any --base_matmul, as those of `evaluate` and of plain peft are."""
-
-    def log_probs(groups: Sequence[ExampleGroup]) -> list[torch.Tensor]:
-        with engine.model.base_matmul.exact() if is_held_out else contextlib.nullcontext():
-            return engine.log_probs(groups, before_pass)
-
-    return log_probs
-
-
-def score_eval_set(
-    engine: EngineCore,
-    eval_set: EvalSet,
-    tokenizer: PreTrainedTokenizerBase,
-    before_pass: BeforePass = lambda: None,
-) -> ScoredCompletions:
-    """Scores each prompt's likeliest choice or greedy completion. All ranks call this, and get the same."""
-    if prompts := eval_set.choice_prompts:
-        return eval_set.score_choices(choice_probabilities(engine, prompts, before_pass), engine.ranks)
-    return _score_greedy_completions(engine.sample, engine.plan, eval_set, tokenizer, before_pass)
-
-
-def score_teacher(
-    distillation: Distillation,
-    teacher: Teacher,
-    store: TokenizedDataset,
-    eval_set: EvalSet,
-    before_pass: BeforePass = lambda: None,
-) -> ScoredCompletions:
-    """Scores the teacher's greedy completions of the prompts of `store`, which are those of `eval_set`."""
-    logger.info("Scoring the teacher.")
-    own, tokenizer = distillation.teacher_eval_set(store, eval_set), distillation.model.tokenizer()
-    return _score_greedy_completions(teacher.sample, teacher.engine_plan, own, tokenizer, before_pass)
-
-
-def _score_greedy_completions(
-    sample: Callable[[Sequence[Request], BeforePass], object],
-    plan: EnginePlan,
-    eval_set: EvalSet,
-    tokenizer: PreTrainedTokenizerBase,
-    before_pass: BeforePass,
-) -> ScoredCompletions:
-    constraint = compile_eval_schema(plan, eval_set, tokenizer)
-    requests = [Request(it.prompt, eval_set.max_new_tokens) for it in eval_set.questions]
-    for request in requests:
-        request.logits_processor = constraint.new_logits_processor(request.prompt) if constraint else None
-    sample(requests, before_pass)
-    texts = [completion_text(tokenizer, request) for request in requests]
-    cut_off = [row for row, request in enumerate(requests) if request.finish_reason != "stop"]
-    return eval_set.score_completions(texts, cut_off, plan.planner.ranks)
 
 
 class Evaluator:
@@ -258,13 +147,9 @@ class Evaluator:
                 evaluation.marks = None
             elif eval_set and marks and len(marks.answers) == len(eval_set.questions):
                 again = eval_set.score_completions(marks.answers, marks.cut_off_rows, self._engine.ranks)
-                evaluation.marks = dataclasses.replace(marks, scores=again.scores)
-                if run.environment and run.data.eval is not None:
-                    state = TrainerState(global_step=evaluation.step, max_steps=run.intervals.total_steps)
-                    measured, evaluation.marks = run.environment.add_rewards(
-                        run.data.eval, evaluation.marks, state
-                    )
-                    evaluation.measured |= measured
+                rescored = dataclasses.replace(marks, scores=again.scores)
+                measured, evaluation.marks = run.updates.rescore(rescored, evaluation.step)
+                evaluation.measured |= measured
                 changed |= {
                     name for name, it in evaluation.marks.means.items() if marks.means.get(name, it) != it
                 }
@@ -298,7 +183,7 @@ def score_reference(
         for store, indices in _in_chunks(wanted, engine.ranks.world_size):
             started = time.monotonic()
             if groups := reference.unscored_groups(objective.referenced(store, indices)):
-                reference.add(groups, _log_prob_function(engine, before_pass, is_held_out=store is held_out))
+                reference.add(groups, log_prob_function(engine, before_pass, is_held_out=store is held_out))
                 reference.seconds += time.monotonic() - started
                 after_chunk()
             done += len(indices)

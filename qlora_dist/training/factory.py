@@ -23,15 +23,11 @@ from qlora_dist.result import METRICS_FILE, MetricsFile
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import log_to_file
 from qlora_dist.training.callbacks import Callbacks, make_run_arguments
-from qlora_dist.training.distill import DistillUpdates
 from qlora_dist.training.evaluator import Evaluator, complete_reference, load_reference
-from qlora_dist.training.grpo import GRPOUpdates
 from qlora_dist.training.prepare import RunPlan
 from qlora_dist.training.results import write_best_model
-from qlora_dist.training.retain import RetainingUpdates
 from qlora_dist.training.session import Session
 from qlora_dist.training.trainer import Trainer
-from qlora_dist.training.updates import CachedUpdates, UpdateSource
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +39,7 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
     reference = load_reference(run, session)
     source = run.engine.source
     objective = make_objective(settings, reference, source.context_length, source.tokenizer.pad_token_id)
-    if run.environment:
-        run.environment.rewards.load_models()
+    run.updates.load_models()
     engine = load_engine(
         run.engine,
         run.data.train,
@@ -74,13 +69,7 @@ def build_trainer(run: RunPlan, session: Session, callbacks: Sequence[TrainerCal
         )
     progress = _progress_on_this_layout(run, session.ranks.world_size, engine.uses_dropout)
     progress.train_seconds += reference.seconds - counted
-    updates: UpdateSource = CachedUpdates(run, engine, objective)
-    if run.environment:
-        updates = GRPOUpdates(run, engine, session.folder)
-    elif run.distillation:
-        updates = DistillUpdates(run, engine, session)
-    elif run.retained:
-        updates = RetainingUpdates(run, engine, objective, session)
+    updates = run.updates.start(engine, objective, session)
     if checkpoint:
         engine.restore(checkpoint, progress)
 

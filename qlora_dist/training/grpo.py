@@ -1,28 +1,35 @@
 """The updates of GRPO: sample a batch with the live weights, score it, and train on it once or several times."""
 
+import contextlib
 import dataclasses
+import io
 import json
 import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import TrainerState
 
-from qlora_dist.checkpoint.folder import RunFolder
+from qlora_dist.checkpoint.folder import LAST_BATCH_FILE, START_AFRESH_HINT, RunFolder
 from qlora_dist.data.cache import Example
 from qlora_dist.engine.core import BeforePass, EngineCore
+from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import ScoredCompletions
+from qlora_dist.losses.base import Objective
 from qlora_dist.losses.grpo import BatchCounts, GRPOObjective, ScoredCompletion, compute_advantages
-from qlora_dist.rl.environment import completion_metrics, reward_metrics, tool_metrics
-from qlora_dist.rl.last_batch import LastBatch
-from qlora_dist.rl.reference import ReferencePolicy
+from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.rl.environment import Environment, completion_metrics, reward_metrics, tool_metrics
 from qlora_dist.rl.rewards import Rewards
 from qlora_dist.rl.rollout import PromptRow, Rollout, read_prompt_rows
 from qlora_dist.rl.signal import IdleStreak, SignalMonitor
+from qlora_dist.runtime.launch import StopRequested
 from qlora_dist.training.completions import CompletionsFile, completion_lines
-from qlora_dist.training.prepare import RunPlan
-from qlora_dist.training.updates import NoSignal, Update, UpdateSource
+from qlora_dist.training.session import Session
+from qlora_dist.training.updates import NoSignal, RunOutline, Update, UpdatePlan, UpdateSource
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +37,38 @@ SAMPLING_DIFFERENCE_KEY = "sampling_logp_difference"
 _STATE_FILE = "grpo.json"
 # In nats, on average. Rounding in 16 bits gives a few hundredths.
 _LARGE_SAMPLING_DIFFERENCE = 0.25
+_REFERENCE_ADAPTER_FILE = "reference_adapter.npz"
+
+
+@dataclass(frozen=True)
+class _LastBatch:
+    """All that the rewards were last given and what they returned, by which a finished run tells if they have changed.
+
+    A function's code can't tell: its result also depends on what it calls, on globals and on files.
+    """
+
+    step: int
+    max_steps: int
+    examples: list[int]
+    """The prompts' places in the training data."""
+    groups: list[list[Rollout]]
+    rewards: dict[str, list[list[float]]]
+
+    def write(self, folder: RunFolder) -> None:
+        if folder.is_writer:
+            groups = [[it.for_rewards() for it in group] for group in self.groups]
+            (folder.path / LAST_BATCH_FILE).write_text(json.dumps(vars(self) | {"groups": groups}))
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "_LastBatch | None":
+        """Rank 0's, on all ranks. None if the file was removed, or torn by a kill."""
+        stored = None
+        if folder.ranks.rank == 0:
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                fields = json.loads((folder.path / LAST_BATCH_FILE).read_bytes())
+                groups = [[Rollout(**it) for it in group] for group in fields.pop("groups")]
+                stored = cls(groups=groups, **fields)
+        return folder.ranks.broadcast(stored)
 
 
 @dataclass
@@ -78,17 +117,62 @@ class _Sampled:
     """The sampler's, for each completion that is trained on."""
 
 
-class GRPOUpdates(UpdateSource):
-    """Each batch of prompts gives `num_iterations` updates. Build it before a checkpoint's weights are restored."""
+class GRPOPlan(UpdatePlan):
+    """Loads and tries the rewards and the tools."""
 
-    def __init__(self, run: RunPlan, engine: EngineCore, folder: RunFolder) -> None:
-        assert run.environment
+    def __init__(self, run: RunOutline, meta_model: MetaModel) -> None:
+        settings, data = run.settings, run.data
+        self.environment = Environment.prepare(
+            settings, data, run.tokenizer, run.processor, run.loader, run.planner.ranks
+        )
+        super().__init__(run, meta_model)
+        lengths = self.lengths.with_completions(settings.grpo, data.max_length)
+        self.lengths = lengths.with_reward_models(it.memory_bytes for it in self.environment.rewards.models)
+
+    def check_finished_run(self, folder: RunFolder) -> None:
+        """Refuses to give it as the result of rewards other than those that it learned from."""
+        if not (batch := _LastBatch.read(folder)):
+            return
+        rows = list(read_prompt_rows(self.run.data, self.run.data.train, batch.examples))
+
+        def score() -> dict[str, np.ndarray]:
+            state = TrainerState(global_step=batch.step, max_steps=batch.max_steps)
+            return self.environment.rewards.score(rows, batch.groups, state).by_function
+
+        for name, now in score().items():
+            before = np.array(batch.rewards[name])
+            differs = ~np.isclose(now, before, equal_nan=True)
+            # A function that doesn't repeat itself, such as a model's judgement, proves nothing.
+            if differs.any() and np.allclose(now, score()[name], equal_nan=True):
+                at = tuple(np.argwhere(differs)[0])
+                raise InputError(
+                    f"The run in {folder.path} has ended, and the reward {name} has changed since: it gave"
+                    f" {before[at]:g} to a completion of {rows[at[0]].place}, and now gives {now[at]:g}.",
+                    f"To train with it, {START_AFRESH_HINT}.",
+                )
+
+    def load_models(self) -> None:
+        self.environment.rewards.load_models()
+
+    def start(self, engine: EngineCore, objective: Objective, session: Session) -> UpdateSource:
+        return GRPOUpdates(self, engine, session.folder)
+
+    def rescore(self, marks: ScoredCompletions, step: int) -> tuple[dict[str, float], ScoredCompletions]:
+        assert self.run.data.eval is not None
+        state = TrainerState(global_step=step, max_steps=self.run.intervals.total_steps)
+        return self.environment.add_rewards(self.run.data.eval, marks, state)
+
+
+class GRPOUpdates(UpdateSource):
+    """Each batch of prompts gives `num_iterations` updates."""
+
+    def __init__(self, plan: GRPOPlan, engine: EngineCore, folder: RunFolder) -> None:
+        run, checkpoint = plan.run, plan.run.resume.checkpoint
         self._run, self._engine, self._folder = run, engine, folder
-        self._environment, self._settings = run.environment, run.settings.grpo
-        checkpoint = run.resume.checkpoint
-        self._file = CompletionsFile(folder.path if folder.is_writer else None, checkpoint, run.progress.step)
-        self._reference = ReferencePolicy(engine, checkpoint) if run.settings.objective.beta else None
-        self._finished_steps = run.progress.step
+        self._environment, self._eval_set, self._settings = plan.environment, plan.eval_set, run.settings.grpo
+        self._file = CompletionsFile(folder, run.resume)
+        self._reference = _ReferencePolicy(engine, checkpoint) if run.settings.objective.beta else None
+        self._finished_steps = run.resume.step
         self._signal = SignalMonitor()
         self._batch: _Batch | None = None
         self._sampled: _Sampled | None = None
@@ -132,7 +216,7 @@ class GRPOUpdates(UpdateSource):
             )
             values = {name: it.tolist() for name, it in sampled.rewards.by_function.items()}
             steps = (self._finished_steps - 1, self._run.intervals.total_steps)
-            LastBatch(*steps, sampled.examples, sampled.groups, values).write(self._folder)
+            _LastBatch(*steps, sampled.examples, sampled.groups, values).write(self._folder)
             self._sampled = None
         return batch.metrics
 
@@ -140,8 +224,8 @@ class GRPOUpdates(UpdateSource):
         self, state: TrainerState, before_pass: BeforePass
     ) -> tuple[dict[str, float], ScoredCompletions | None]:
         run = self._run
-        assert run.data.eval is not None and run.eval_set
-        return self._environment.evaluate(self._engine, run.data.eval, run.eval_set, state, before_pass)
+        assert run.data.eval is not None and self._eval_set
+        return self._environment.evaluate(self._engine, run.data.eval, self._eval_set, state, before_pass)
 
     def checkpoint_files(self) -> dict[str, bytes]:
         self._file.sync()
@@ -229,3 +313,53 @@ class GRPOUpdates(UpdateSource):
                 " training, which biases the gradient."
                 "\nFix: Use --base_matmul exact, a wider --dtype, or a higher --temperature."
             )
+
+
+class _ReferencePolicy:
+    """The KL penalty's reference: the adapter switched off, or an initial adapter as it began.
+
+    The live model is turned into it for a while, so that no second model is held.
+    """
+
+    def __init__(self, engine: EngineCore, checkpoint: Path | None) -> None:
+        """A run that starts from an adapter takes it from its `checkpoint` or, with none, from the live model."""
+        self._engine = engine
+        self._weights: dict[str, Tensor] = {}
+        if engine.plan.settings.adapter.init_adapter and checkpoint:
+            with np.load(checkpoint / _REFERENCE_ADAPTER_FILE, allow_pickle=False) as stored:
+                self._weights = {name: torch.from_numpy(stored[name]) for name in engine.trainable}
+        elif engine.plan.settings.adapter.init_adapter:
+            self._weights = self._live_weights()
+
+    def checkpoint_files(self) -> dict[str, bytes]:
+        """The initial adapter, which may be gone by the time the run resumes."""
+        if not self._weights:
+            return {}
+        buffer = io.BytesIO()
+        np.savez(buffer, **{name: it.float().numpy() for name, it in self._weights.items()})  # type: ignore[arg-type]
+        return {_REFERENCE_ADAPTER_FILE: buffer.getvalue()}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """All ranks enter it together, for passes with no gradient."""
+        if not self._weights:
+            with self._engine.adapter_disabled():
+                yield
+            return
+        policy = self._live_weights()
+        self._set_weights(self._weights)
+        try:
+            yield
+        except StopRequested:  # All ranks have it, and will save the policy.
+            self._set_weights(policy)
+            raise
+        self._set_weights(policy)
+
+    def _live_weights(self) -> dict[str, Tensor]:
+        gather = self._engine.strategy.gather
+        return {name: gather(it).to("cpu", copy=True) for name, it in self._engine.trainable.items()}
+
+    def _set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        strategy = self._engine.strategy
+        strategy.release()
+        strategy.restore((it, weights[name], {}) for name, it in self._engine.trainable.items())

@@ -22,13 +22,7 @@ from qlora_dist.result import RunResult, RunStatus
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.launch import StopListener, StopRequested
 from qlora_dist.training.factory import build_trainer
-from qlora_dist.training.prepare import (
-    BASE_COMPLETIONS_FILE,
-    RunPlan,
-    load_base_completions,
-    prepare_run,
-    serialize_base_completions,
-)
+from qlora_dist.training.prepare import RunPlan, prepare_run
 from qlora_dist.training.report import REPORT_FILE
 from qlora_dist.training.results import (
     build_score_report,
@@ -48,7 +42,12 @@ from qlora_dist.training.results import (
     write_report,
     write_result,
 )
-from qlora_dist.training.reward_report import reward_report_pairs
+from qlora_dist.training.samples import (
+    BASE_COMPLETIONS_FILE,
+    load_base_completions,
+    reward_report_pairs,
+    serialize_base_completions,
+)
 from qlora_dist.training.schedule import BestMetricState, generation_scores_of
 from qlora_dist.training.session import Session, open_session
 from qlora_dist.training.trainer import Diverged, Trainer

@@ -2,14 +2,9 @@
 
 import dataclasses
 import datetime
-import json
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.format import Notes, RunRecord, TrainingState
 from qlora_dist.checkpoint.hub import prepare_hub_repo
@@ -24,14 +19,13 @@ from qlora_dist.checkpoint.resume import (
 from qlora_dist.config.flags import is_url
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import GlobalBatchSampler
-from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
 from qlora_dist.data.describe import describe_dataset
 from qlora_dist.data.parse.choices import Choices
 from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.choices import lengths_for_choices, warn_if_prompts_are_repeated
+from qlora_dist.engine.choices import warn_if_prompts_are_repeated
 from qlora_dist.engine.plan import EnginePlan, plan_training, require_same_on_all_ranks
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import check_installed_packages, open_init_adapter, resolve_training_settings
@@ -39,20 +33,21 @@ from qlora_dist.engine.tokenizer import check_framing, inherited_framing, prepar
 from qlora_dist.errors import InputError
 from qlora_dist.eval.eval_set import EvalSet
 from qlora_dist.eval.user_code import FunctionLoader
-from qlora_dist.generation.json_schema import JsonSchemaConstraint
-from qlora_dist.memory.planner import DataLengths
-from qlora_dist.memory.step_plan import plan_generation
 from qlora_dist.models.source import ModelSource
-from qlora_dist.rl.distillation import Distillation, open_teacher
-from qlora_dist.rl.environment import Environment, prompt_eval_set
-from qlora_dist.rl.last_batch import refuse_changed_rewards
-from qlora_dist.rl.retention import Retention, refuse_unknown_tokens
-from qlora_dist.rl.rollout import read_prompt_rows
+from qlora_dist.rl.distillation import open_teacher
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.training.retained_plan import RetainedPlan
-from qlora_dist.training.reward_report import RewardedPair
+from qlora_dist.training.distill import DistillPlan
+from qlora_dist.training.grpo import GRPOPlan
+from qlora_dist.training.held_out import compile_eval_schema, name_source_losses
+from qlora_dist.training.retain import RetainedPlan
+from qlora_dist.training.samples import (
+    ReportSample,
+    RewardedPair,
+    choose_report_samples,
+    sample_max_new_tokens,
+)
 from qlora_dist.training.schedule import (
     BestMetricState,
     Intervals,
@@ -66,70 +61,11 @@ from qlora_dist.training.schedule import (
     warn_of_kto_imbalance,
 )
 from qlora_dist.training.session import Session
-from qlora_dist.training.source_losses import name_source_losses
+from qlora_dist.training.updates import RunOutline, UpdatePlan
 from qlora_dist.vision.encoder import build_image_source
 from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
 
 logger = logging.getLogger(__name__)
-
-BASE_COMPLETIONS_FILE = "first_answers.json"
-_SAMPLE_CANDIDATES = 64
-_SAMPLE_MAX_NEW_TOKENS = 128
-_OPENING_TOKENS = 32
-
-
-@dataclass
-class ReportSample:
-    """A held-out prompt that the report shows, with its completions before and after training."""
-
-    prompt: list[int]
-    expected: list[int]
-    before: list[int] | None = None
-    after: list[int] | None = None
-    max_new_tokens: int | None = None
-    """If not given, it follows from the expected answers."""
-
-
-def choose_report_samples(
-    held_out: TokenizedDataset | None, count: int, most_tokens: int, make: Callable[[int], ReportSample]
-) -> list[ReportSample]:
-    """Chooses the shortest of the first prompts. Side by side they take no more tokens than a micro-batch."""
-    if held_out is None:
-        return []
-    firsts = np.flatnonzero(~held_out.is_bad)[: max(count, _SAMPLE_CANDIDATES)].tolist()
-    candidates = map(make, firsts)
-    distinct = {tuple(sample.prompt): sample for sample in candidates}
-    shortest = sorted(distinct.values(), key=lambda sample: len(sample.prompt))[:count]
-    return [
-        sample for rows, sample in enumerate(shortest, start=1) if rows * len(sample.prompt) <= most_tokens
-    ]
-
-
-def _sample_from_first_turn(example: Example) -> ReportSample:
-    ids, is_supervised = example.input_ids.tolist(), example.labels != IGNORE_LABEL
-    start = int(is_supervised.argmax())
-    if start <= 1:  # Nothing marks a prompt, so the text's opening serves as one.
-        start = max(1, min(_OPENING_TOKENS, len(ids) // 2))
-        while start < len(ids) - 1 and not is_supervised[start] and min(ids) < 0:
-            start += 1  # To the image's end.
-    length = int(np.append(is_supervised[start:], False).argmin())
-    return ReportSample(ids[:start], ids[start : start + length])
-
-
-def sample_max_new_tokens(samples: list[ReportSample]) -> int:
-    return min(_SAMPLE_MAX_NEW_TOKENS, max(it.max_new_tokens or 8 + 2 * len(it.expected) for it in samples))
-
-
-def serialize_base_completions(samples: list[ReportSample]) -> bytes:
-    """The completions before training, for the checkpoints: after a resume the untrained model is gone."""
-    return json.dumps([{"prompt": it.prompt, "answer": it.before} for it in samples if it.before]).encode()
-
-
-def load_base_completions(samples: list[ReportSample], checkpoint: Path) -> None:
-    if (path := checkpoint / BASE_COMPLETIONS_FILE).exists():
-        known = {tuple(it["prompt"]): it["answer"] for it in json.loads(path.read_bytes())}
-        for sample in samples:
-            sample.before = known.get(tuple(sample.prompt))
 
 
 @dataclass(frozen=True)
@@ -146,10 +82,7 @@ class RunPlan:
     lr_schedule: LRSchedule
     eval_set: EvalSet | None
     """The held-out prompts whose completions are scored."""
-    environment: Environment | None
-    """The rewards and tools of a run that samples its completions."""
-    distillation: Distillation | None
-    retained: RetainedPlan | None
+    updates: UpdatePlan
     source_losses: dict[int, str]
     """The name of each held-out source's loss, if there are several."""
     samples: list[ReportSample]
@@ -165,7 +98,7 @@ class RunPlan:
 
     @property
     def has_evaluation(self) -> bool:
-        return self.data.eval is not None or self.retained is not None
+        return self.data.eval is not None or self.settings.retain.retain_dataset is not None
 
 
 def prepare_run(settings: Settings, session: Session) -> RunPlan:
@@ -215,35 +148,21 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
     intervals = Intervals.of(settings, batches.steps_per_epoch, data.eval is not None)
     warn_if_patience_unreachable(settings, intervals)
     lr_schedule = LRSchedule.of(settings.optimizer, intervals)
-    lengths = DataLengths.of([data.train, data.eval], pack_to)
-    eval_set = environment = distillation = None
-    if teacher:
-        distillation = Distillation.prepare(settings, teacher, data, planner, meta_model)
-        settings = settings.replace(teacher_quantization=distillation.quantization)
-        lengths = distillation.lengths([data.train, data.eval], on_cpu=ranks.device.is_cpu)
-        if data.eval is not None and settings.evaluation.metrics:
-            eval_set = prompt_eval_set(settings, data, data.eval, loader)
-    elif settings.objective.has_rewards:
-        environment = Environment.prepare(settings, data, source.tokenizer, processor, loader, ranks)
-        eval_set = None if data.eval is None else environment.eval_set(data.eval)
-        lengths = lengths.with_completions(settings.grpo, data.max_length)
-        lengths = lengths.with_reward_models(it.memory_bytes for it in environment.rewards.models)
-    elif data.eval is not None and settings.evaluation.metrics:
-        eval_set = EvalSet.from_dataset(
-            settings.evaluation,
-            data,
-            data.eval,
-            source.tokenizer,
-            session.functions,
-            settings.data.rules,
-            source.context_length,
-        )
-        lengths = lengths_for_choices(lengths, eval_set.choice_prompts, trains=True)
-    retained = retention = None
-    if settings.retain.retain_dataset:
-        retained = RetainedPlan.of(settings, data, batches.steps_per_epoch, planner, meta_model, resume)
-        retention, is_trained = retained.retention, bool(settings.retain.retain_weight)
-        lengths = retention.lengths(lengths, on_cpu=ranks.device.is_cpu, is_trained=is_trained)
+    outline = RunOutline(
+        settings=settings,
+        resume=resume,
+        data=data,
+        batches=batches,
+        intervals=intervals,
+        source_losses=source_losses,
+        planner=planner,
+        processor=processor,
+        teacher=teacher,
+        loader=loader,
+        functions=session.functions,
+    )
+    updates = _update_plan_class(settings)(outline, meta_model)
+    settings, eval_set = updates.settings, updates.eval_set
 
     # A run's own adapter has all the token rows that its first start chose.
     has_own_adapter = ranks.broadcast(own_adapter is not None)
@@ -251,28 +170,26 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         settings,
         planner,
         meta_model,
-        lengths,
+        updates.lengths,
         None if has_own_adapter else data.train,
         data.image_store,
         _earlier_step(resume.progress, ranks),
     )
-    if retention:
-        refuse_unknown_tokens(retention.rows, engine.untrained_tokens, source.tokenizer)
-        retention.open_weights()
-    samples = _plan_generation(engine, data, eval_set, retention)
+    samples = choose_report_samples(engine, data, eval_set)
+    _plan_decoding(engine, data, samples, updates)
     if eval_set:
         warn_if_prompts_are_repeated(engine, eval_set.choice_prompts)
         compile_eval_schema(engine, eval_set, source.tokenizer)
         _refuse_other_schema_for_best(settings, resume, eval_set)
-    record = _make_run_record(engine, data, resume, date, distillation, retention)
+    record = _make_run_record(engine, data, resume, date, updates)
     engine.images = build_image_source(
         data, processor, settings.data, record.model_fingerprint, settings.model.dtype, ranks
     )
     resume.refuse_changes(record, session.folder, settings.run.remote_dir if session.remote.fetched else None)
     lora_config = engine.meta_model.lora_config
     resume.refuse_other_trained_tokens(lora_config and lora_config.trainable_token_indices)
-    if resume.result and environment:
-        refuse_changed_rewards(environment, session.folder)
+    if resume.result:
+        updates.check_finished_run(session.folder)
     if resume.is_extended:
         check_extension(settings, resume, intervals, lr_schedule)
     return RunPlan(
@@ -285,13 +202,19 @@ def prepare_run(settings: Settings, session: Session) -> RunPlan:
         intervals,
         lr_schedule,
         eval_set,
-        environment,
-        distillation,
-        retained,
+        updates,
         source_losses,
         samples,
         not has_own_adapter,
     )
+
+
+def _update_plan_class(settings: Settings) -> type[UpdatePlan]:
+    if settings.objective.has_rewards:
+        return GRPOPlan
+    if settings.objective.has_teacher:
+        return DistillPlan
+    return RetainedPlan if settings.retain.retain_dataset else UpdatePlan
 
 
 def _fit_groups_to_ranks(settings: Settings, ranks: Ranks) -> Settings:
@@ -377,49 +300,19 @@ def _earlier_step(progress: TrainingState | None, ranks: Ranks) -> tuple[str, in
     return None
 
 
-def _plan_generation(
-    engine: EnginePlan, data: PreparedData, eval_set: EvalSet | None, retention: Retention | None
-) -> list[ReportSample]:
-    """Chooses the report's prompts, and prepares the engine to generate for them and for the others."""
-    if engine.settings.model.has_score_head:
-        return []
-    most_tokens = min(
-        engine.step.limit.tokens, plan_generation(engine.step, engine.meta_model, 0).cached_tokens
-    )
-    settings, held_out = engine.settings, data.eval
-
-    def make_sample(index: int) -> ReportSample:
-        assert held_out is not None
-        if not settings.objective.samples:
-            return _sample_from_first_turn(held_out[index])
-        [row] = read_prompt_rows(data, held_out, [index])
-        expected = engine.source.tokenizer(row.record.expected or "", add_special_tokens=False).input_ids
-        limit = eval_set.max_new_tokens if eval_set else settings.grpo.max_completion_length
-        return ReportSample(row.ids, expected, max_new_tokens=limit)
-
-    samples = choose_report_samples(held_out, settings.run.report_prompts, most_tokens, make_sample)
+def _plan_decoding(
+    engine: EnginePlan, data: PreparedData, samples: list[ReportSample], updates: UpdatePlan
+) -> None:
+    """Prepares the engine to generate, if the report, the updates or the evaluations ask for it."""
     lengths = [len(sample.prompt) + sample_max_new_tokens(samples) for sample in samples]
     lengths += [engine.lengths.longest] * bool(engine.lengths.completion)
-    if eval_set and not eval_set.choice_prompts:
+    if (eval_set := updates.eval_set) and not eval_set.choice_prompts:
         teacher = engine.lengths.teacher
         lengths.append(eval_set.max_sequence_length + (teacher.extra_tokens if teacher else 0))
-    if retention and retention.longest_decoded:
-        lengths.append(retention.longest_decoded)
+    if updates.longest_decoded:
+        lengths.append(updates.longest_decoded)
     if lengths:
         engine.plan_decoding(data.prompt_format.stop_token_ids, max(lengths))
-    return samples
-
-
-def compile_eval_schema(
-    engine: EnginePlan, eval_set: EvalSet, tokenizer: PreTrainedTokenizerBase
-) -> JsonSchemaConstraint | None:
-    """Compiles the JSON schema of the scored completions, and refuses one that can't be enforced."""
-    if eval_set.json_schema is None:
-        return None
-    assert engine.decoding
-    return JsonSchemaConstraint(
-        eval_set.json_schema, tokenizer, engine.decoding.stops, engine.meta_model.vocab_size
-    )
 
 
 def _refuse_other_schema_for_best(settings: Settings, resume: ResumeState, eval_set: EvalSet) -> None:
@@ -434,12 +327,7 @@ def _refuse_other_schema_for_best(settings: Settings, resume: ResumeState, eval_
 
 
 def _make_run_record(
-    engine: EnginePlan,
-    data: PreparedData,
-    resume: ResumeState,
-    date: datetime.date,
-    distillation: Distillation | None,
-    retention: Retention | None,
+    engine: EnginePlan, data: PreparedData, resume: ResumeState, date: datetime.date, updates: UpdatePlan
 ) -> RunRecord:
     settings, ranks = engine.settings, engine.planner.ranks
     first = settings.adapter.init_adapter
@@ -454,12 +342,10 @@ def _make_run_record(
         first_adapter_path=ranks.broadcast(
             first if is_url(first) else str(Path(first).expanduser().absolute())
         )
-        if first and (settings.objective.needs_reference or retention)
+        if first and (settings.objective.needs_reference or settings.retain.retain_dataset)
         else None,
-        teacher_fingerprint=distillation.open_weights() if distillation else None,
-        teacher_path=ranks.broadcast(distillation.teacher_path) if distillation else None,
-        retain_fingerprint=retention.rows.fingerprint if retention else None,
     )
+    notes = updates.open_weights(engine, notes)
     return RunRecord(
         settings=settings.replace(max_length=data.max_length).fixed_on_resume(),
         base_model=settings.model.base_model,

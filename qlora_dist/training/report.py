@@ -20,7 +20,7 @@ from qlora_dist.eval.eval_set import ScoreReport
 from qlora_dist.result import RankResult, RunResult
 from qlora_dist.runtime.host_memory import format_bytes
 from qlora_dist.training.completions import ShownCompletion
-from qlora_dist.training.reward_report import RewardedPair
+from qlora_dist.training.samples import RewardedPair, SampleComparison
 
 REPORT_FILE = "report.html"
 MODEL_CARD_FILE = "README.md"
@@ -32,25 +32,6 @@ Figure = dict[str, object]
 _BLUE, _ORANGE, _GREY, _GRID = "#2563eb", "#d9530b", "#6b7280", "#e8eaee"
 # Up to this many points are drawn as dots too, since one point alone makes no line.
 _FEW_POINTS = 30
-
-
-@dataclass(frozen=True)
-class DisplayedCompletion:
-    """A completion as the report shows it."""
-
-    text: str
-    is_cut_off: bool = False
-
-
-@dataclass(frozen=True)
-class SampleComparison:
-    """A held-out prompt with its expected answer, and the completions before and after training."""
-
-    prompt: str
-    expected: DisplayedCompletion
-    before: DisplayedCompletion | None
-    after: DisplayedCompletion | None
-    thumbnails: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,27 +59,34 @@ class HtmlReport:
 
     def to_html(self) -> bytes:
         scores = [*self.source_losses, *(self.scores.means if self.scores else ())]
-        charts = draw_charts(self.metrics, self.resumed_at, self.result.ranks, scores)
+        charts = draw_charts(
+            self.metrics, self.resumed_at, self.result.ranks, scores, self.traits.accuracy_metrics
+        )
         return render_html_page("report.html.jinja", vars(self), charts)
 
 
 def render_html_page(template: str, values: Mapping[str, object], charts: Mapping[str, Figure]) -> bytes:
-    """Fill one of this folder's Jinja templates, with Plotly and the charts inside the page."""
+    """Fill a whole page's template, with Plotly and the charts inside the page."""
+    return render_template(template, {**values, "charts": list(charts.items()), "plotly": get_plotlyjs()})
+
+
+def render_template(template: str, values: Mapping[str, object]) -> bytes:
+    """Fill one of this folder's Jinja templates."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("qlora_dist.training", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     pages.filters.update(bytes=format_bytes, seconds=tqdm.format_interval)
-    page = pages.get_template(template).render(values, charts=list(charts.items()), plotly=get_plotlyjs())
-    return page.encode(errors="backslashreplace")
+    return pages.get_template(template).render(values).encode(errors="backslashreplace")
 
 
 def draw_charts(
     metrics: Sequence[Mapping[str, float]],
     resumed_at: Sequence[int],
     ranks: Sequence[RankResult],
-    scores: Sequence[str] = (),
+    scores: Sequence[str],
+    accuracy_metrics: Sequence[str],
 ) -> dict[str, Figure]:
     """Return the report's charts of the losses, scores, speed and memory, by title."""
 
@@ -130,22 +118,22 @@ def draw_charts(
             "marker": {"color": colour},
         }
 
+    def trained_and_held_out(key: str, **y_axis: object) -> Figure:
+        return over_updates(curve(key, "training"), curve(f"eval_{key}", "held out", _ORANGE), **y_axis)
+
+    keys = dict.fromkeys(key for line in metrics for key in line)
     preference = {}
-    if any("rewards/accuracies" in line for line in metrics):
-        for title, key in (("Accuracy", "rewards/accuracies"), ("Margin", "rewards/margins")):
-            preference[title] = over_updates(
-                curve(key, "training"), curve(f"eval_{key}", "held out", _ORANGE)
-            )
+    if accuracy_metrics and accuracy_metrics[0] in keys:
+        preference = dict(
+            zip(("Accuracy", "Margin"), map(trained_and_held_out, accuracy_metrics), strict=True)
+        )
+    if "rewards/accuracies" in keys:
         preference["Rewards"] = over_updates(
             curve("rewards/chosen", "chosen"), curve("rewards/rejected", "rejected", _GREY)
         )
-    if any("mean_reward" in line for line in metrics):
-        for title, key in (("Accuracy", "accuracy"), ("Margin", "margin"), ("Mean reward", "mean_reward")):
-            preference[title] = over_updates(
-                curve(key, "training"), curve(f"eval_{key}", "held out", _ORANGE)
-            )
-    keys = dict.fromkeys(key for line in metrics for key in line)
-    leading = {"Loss": over_updates(curve("loss", "training"), curve("eval_loss", "held out", _ORANGE))}
+    if "mean_reward" in keys:
+        preference["Mean reward"] = trained_and_held_out("mean_reward")
+    leading = {"Loss": trained_and_held_out("loss")}
     if "completions/mean_length" in keys:
         by_function = [it for it in keys if it.startswith("rewards/") and it.endswith("/mean")]
         sampled = {
@@ -165,9 +153,7 @@ def draw_charts(
         } | {"Loss": over_updates(curve("loss", "training"))}
         scores = [name for name in scores if name != "reward"]
     if f"eval_{RETAIN_KL}" in keys:
-        leading["Drift on the retained set, KL in nats"] = over_updates(
-            curve(RETAIN_KL, "training"), curve(f"eval_{RETAIN_KL}", "held out", _ORANGE), rangemode="tozero"
-        )
+        leading["Drift on the retained set, KL in nats"] = trained_and_held_out(RETAIN_KL, rangemode="tozero")
     return {
         **leading,
         **{f"Held-out {name}": over_updates(curve(f"eval_{name}", "held out", _ORANGE)) for name in scores},
@@ -362,10 +348,7 @@ def _usage_section(adapter: AdapterSettings, quantization: str, wrapper: Multimo
         "",
         wrapper.advice if wrapper else "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
     ]
-    if quantization not in ("none", *PREQUANTIZED_FORMATS):
-        lines.append(
-            f"It was trained against the base in {quantization}, and is another model on the unquantised one."
-        )
+    lines += _quantization_note(quantization)
     if quantization in ("nf4", "fp4") and adapter.saved_module_names:
         lines.append(
             "In a 4-bit base, the head and any linear layers that were trained whole must stay unquantised:"
@@ -386,11 +369,16 @@ def _reward_usage_section(is_adapter: bool, quantization: str) -> str:
         'rewards = model(**tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")).logits[:, 0]',
         "```",
     ]
-    if quantization not in ("none", *PREQUANTIZED_FORMATS):
-        lines.append(
-            f"It was trained against the base in {quantization}, and is another model on the unquantised one."
-        )
+    lines += _quantization_note(quantization)
     return "\n".join(lines)
+
+
+def _quantization_note(quantization: str) -> list[str]:
+    if quantization in ("none", *PREQUANTIZED_FORMATS):
+        return []
+    return [
+        f"It was trained against the base in {quantization}, and is another model on the unquantised one."
+    ]
 
 
 def _name_without_local_path(name: str) -> str:

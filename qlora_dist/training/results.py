@@ -6,10 +6,7 @@ import functools
 import logging
 import math
 import shutil
-from collections.abc import Collection
 from pathlib import Path
-
-from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.checkpoint.folder import (
     BEST_FOLDER,
@@ -22,12 +19,9 @@ from qlora_dist.checkpoint.folder import (
 from qlora_dist.checkpoint.format import RUN_RECORD_FILE, TrainingState
 from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.config.objective import OBJECTIVE_TRAITS
-from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.cache import ImageStore
 from qlora_dist.data.images import decode_with_images
 from qlora_dist.data.render.examples import check_saved_tokenizer
-from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.data.summary import dataset_warnings, format_data_summary
 from qlora_dist.engine.core import EngineCore
 from qlora_dist.engine.plan import EnginePlan
@@ -44,18 +38,16 @@ from qlora_dist.models.skeleton import get_towers, text_only_class
 from qlora_dist.result import RankResult, RunResult, RunStatus, read_metrics
 from qlora_dist.runtime.files import fsync_path, json_bytes, write_atomically, write_durably
 from qlora_dist.runtime.launch import STOP_FILE
-from qlora_dist.runtime.logs import escape_control_chars
 from qlora_dist.training.completions import best_and_worst
-from qlora_dist.training.prepare import ReportSample, RunPlan
+from qlora_dist.training.prepare import RunPlan
 from qlora_dist.training.report import (
     MODEL_CARD_FILE,
     REPORT_FILE,
-    DisplayedCompletion,
     HtmlReport,
     MultimodalBaseInfo,
-    SampleComparison,
     model_card,
 )
+from qlora_dist.training.samples import decode_report_sample
 from qlora_dist.training.schedule import BestMetricState, Evaluation, generation_scores_of
 
 logger = logging.getLogger(__name__)
@@ -141,20 +133,14 @@ def format_preference_accuracy(result: RunResult) -> list[str]:
 
 
 def format_held_out_figures(result: RunResult, run: RunPlan) -> list[str]:
-    """The loss of each held-out source, and the drift on a retained set."""
+    """The loss of each held-out source, and any figures of the updates' own."""
     figures, before = result.eval_metrics, result.base_metrics
     lines = [
         f"eval_{name}: {f'{before[name]:.4f} before, ' if name in before else ''}{figures[name]:.4f} after."
         for name in run.source_losses.values()
         if name in figures
     ]
-    if run.retained and RETAIN_KL in figures:
-        rows = run.retained.retention.rows
-        lines.append(
-            f"Drift: eval_{RETAIN_KL} is {figures[RETAIN_KL]:.4f} nats for each token, from the model that the run"
-            f" started as, on {rows.count_rows(rows.held_out):,} held-out row(s) of --retain_dataset."
-        )
-    return lines
+    return lines + run.updates.describe_result(figures)
 
 
 def format_stored_scores(result: RunResult, settings: Settings) -> list[str]:
@@ -277,7 +263,6 @@ def make_report(
     run: RunPlan,
     folder: Path,
 ) -> HtmlReport:
-    retained = run.retained
     report = HtmlReport(
         base_model=run.settings.model.base_model,
         traits=run.settings.objective.traits,
@@ -286,13 +271,10 @@ def make_report(
         total_steps=run.intervals.total_steps,
         metrics=read_metrics(folder),
         resumed_at=progress.resumed_at,
-        data_lines=[*format_data_summary(run.data.summary), *(retained.description if retained else ())],
-        data_warnings=[
-            *dataset_warnings(run.data.summary),
-            *(retained.retention.rows.warnings if retained else ()),
-        ],
+        data_lines=[*format_data_summary(run.data.summary), *run.updates.data_lines],
+        data_warnings=[*dataset_warnings(run.data.summary), *run.updates.data_warnings],
         exchanges=[
-            _decode_report_sample(
+            decode_report_sample(
                 sample, run.engine.source.tokenizer, run.engine.decoding.stops, run.data.image_store
             )
             for sample in run.samples
@@ -304,7 +286,7 @@ def make_report(
         source_losses=list(run.source_losses.values()),
         settings=run.settings.to_yaml(),
         extremes=best_and_worst(folder / COMPLETIONS_FILE, _first_shown_step(result, run))
-        if run.environment
+        if run.settings.objective.has_rewards
         else {},
     )
     base = Path(report.base_model).expanduser()
@@ -318,23 +300,6 @@ def make_report(
 def _first_shown_step(result: RunResult, run: RunPlan) -> int:
     """The report shows completions of the last quarter of the run, or at least of its last batch."""
     return result.steps + 1 - max(result.steps // 4, run.settings.grpo.num_iterations)
-
-
-def _decode_report_sample(
-    sample: ReportSample, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], image_store: ImageStore
-) -> SampleComparison:
-    def in_words(tokens: list[int]) -> DisplayedCompletion:
-        has_stopped = bool(tokens) and tokens[-1] in stops
-        text = decode_completion(tokenizer, sample.prompt, tokens[:-1] if has_stopped else tokens)
-        return DisplayedCompletion(escape_control_chars(text), is_cut_off=not has_stopped)
-
-    return SampleComparison(
-        prompt=escape_control_chars(decode_with_images(tokenizer, sample.prompt)),
-        thumbnails=image_store.thumbnail_urls(sample.prompt),
-        expected=DisplayedCompletion(in_words(sample.expected).text),
-        before=in_words(sample.before) if sample.before else None,
-        after=in_words(sample.after) if sample.after else None,
-    )
 
 
 def verify_output_tokenizer(run: RunPlan, folder: Path) -> list[str]:

@@ -6,13 +6,12 @@ import logging
 import re
 from pathlib import Path
 
-import jinja2
 from filelock import FileLock, Timeout
 
 from qlora_dist.checkpoint.folder import LOCK_FILE, TASK_SCORES_FILE, staging_path
 from qlora_dist.eval.task_scores import TaskEvaluation
 from qlora_dist.runtime.files import json_bytes, write_atomically
-from qlora_dist.training.report import REPORT_FILE
+from qlora_dist.training.report import REPORT_FILE, render_template
 
 logger = logging.getLogger(__name__)
 
@@ -70,15 +69,8 @@ def _show_in_report(path: Path, evaluations: list[TaskEvaluation]) -> None:
     if not (opening := _OUR_REPORT.search(page)):
         logger.warning(f"No report shows the scores: {path} is missing, or is not the run's.")
         return
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("qlora_dist.training", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    section = pages.get_template("tasks.html.jinja").render(evaluations=evaluations) + "\n"
-    _replace_file(
-        path, page[: opening.end()] + section.encode(errors="backslashreplace") + page[opening.end() :]
-    )
+    section = render_template("tasks.html.jinja", {"evaluations": evaluations}) + b"\n"
+    _replace_file(path, page[: opening.end()] + section + page[opening.end() :])
     logger.info(f"The report is {path}")
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import yaml
 
-from qlora_dist.config.duration import parse_duration
+from qlora_dist.config.flags import parse_duration
 from qlora_dist.config.parser import parse_settings, settings_from_keywords
 from qlora_dist.config.settings import check_strategy_support
 from qlora_dist.errors import InputError

@@ -10,7 +10,7 @@ from qlora_dist.cli import run
 from qlora_dist.config.retain import RetainSettings
 from qlora_dist.data.cache import IGNORE_LABEL
 from qlora_dist.errors import InputError
-from qlora_dist.training.retained_plan import retained_batch_size
+from qlora_dist.training.retain import retained_batch_size
 from tests import tiny
 from tests.ranks import as_argv
 from tests.retain.conftest import chat_rows, retained_set

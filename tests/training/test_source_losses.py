@@ -11,7 +11,7 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.engine.core import EngineCore
 from qlora_dist.errors import InputError
 from qlora_dist.tools.inspect import tokenize_without_weights
-from qlora_dist.training.source_losses import name_source_losses
+from qlora_dist.training.held_out import name_source_losses
 from tests import reference as plain
 from tests import tiny
 
