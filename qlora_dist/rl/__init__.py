@@ -1,1 +1,1 @@
-"""Reinforcement learning on the engine: rollouts, their tools, their rewards and their reference."""
+"""Reinforcement learning on the engine: rollouts, their tools and their rewards; teachers and retained sets."""

@@ -42,7 +42,7 @@ _REFERENCE_ADAPTER_FILE = "reference_adapter.npz"
 
 @dataclass(frozen=True)
 class _LastBatch:
-    """All that the rewards were last given and what they returned, by which a finished run tells if they have changed.
+    """What the rewards were last given and returned, by which a finished run tells whether they have changed.
 
     A function's code can't tell: its result also depends on what it calls, on globals and on files.
     """
