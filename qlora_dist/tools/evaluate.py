@@ -19,9 +19,9 @@ from qlora_dist.config.choices import ChoicesFlag, parse_choices, splits_by_labe
 from qlora_dist.config.data import PER_DATASET_FLAGS, DataSettings, parse_dataset_specs
 from qlora_dist.config.distill import DISTILL_FLAGS
 from qlora_dist.config.grpo import GRPO_FLAGS
+from qlora_dist.config.objective import ObjectiveSettings, flag_applies_to_objective
 from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import Settings
-from qlora_dist.config.training import ObjectiveSettings, flag_applies_to_objective
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.framing import TrainedRowFormat, describe_prompt_defaults, without_source_flags
 from qlora_dist.data.parse.choices import Choices
@@ -48,9 +48,13 @@ from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.tools.initial_model import DriftPlan, score_initial_model
-from qlora_dist.training.evaluator import evaluate_loss, score_eval_set, score_teacher
-from qlora_dist.training.prepare import compile_eval_schema
-from qlora_dist.training.source_losses import name_source_losses
+from qlora_dist.training.held_out import (
+    compile_eval_schema,
+    evaluate_loss,
+    name_source_losses,
+    score_eval_set,
+    score_teacher,
+)
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import LazyImageProcessor, load_image_processor
 

@@ -13,13 +13,14 @@ from tqdm import tqdm
 
 from qlora_dist.config.data import parse_dataset_specs
 from qlora_dist.config.model import PREQUANTIZED_FORMATS, AdapterSettings
+from qlora_dist.config.objective import DEFAULT_OBJECTIVE, ObjectiveTraits
 from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import PATH_FLAGS, Settings
 from qlora_dist.eval.eval_set import ScoreReport
 from qlora_dist.result import RankResult, RunResult
 from qlora_dist.runtime.host_memory import format_bytes
 from qlora_dist.training.completions import ShownCompletion
-from qlora_dist.training.reward_report import RewardedPair
+from qlora_dist.training.samples import RewardedPair, SampleComparison
 
 REPORT_FILE = "report.html"
 MODEL_CARD_FILE = "README.md"
@@ -33,30 +34,12 @@ _BLUE, _ORANGE, _GREY, _GRID = "#2563eb", "#d9530b", "#6b7280", "#e8eaee"
 _FEW_POINTS = 30
 
 
-@dataclass(frozen=True)
-class DisplayedCompletion:
-    """A completion as the report shows it."""
-
-    text: str
-    is_cut_off: bool = False
-
-
-@dataclass(frozen=True)
-class SampleComparison:
-    """A held-out prompt with its expected answer, and the completions before and after training."""
-
-    prompt: str
-    expected: DisplayedCompletion
-    before: DisplayedCompletion | None
-    after: DisplayedCompletion | None
-    thumbnails: Sequence[str] = ()
-
-
 @dataclass(frozen=True, kw_only=True)
 class HtmlReport:
     """The content of report.html, one file about a run that opens with no network."""
 
     base_model: str
+    traits: ObjectiveTraits
     result: RunResult
     verdict: str
     total_steps: int
@@ -76,27 +59,34 @@ class HtmlReport:
 
     def to_html(self) -> bytes:
         scores = [*self.source_losses, *(self.scores.means if self.scores else ())]
-        charts = draw_charts(self.metrics, self.resumed_at, self.result.ranks, scores)
+        charts = draw_charts(
+            self.metrics, self.resumed_at, self.result.ranks, scores, self.traits.accuracy_metrics
+        )
         return render_html_page("report.html.jinja", vars(self), charts)
 
 
 def render_html_page(template: str, values: Mapping[str, object], charts: Mapping[str, Figure]) -> bytes:
-    """Fill one of this folder's Jinja templates, with Plotly and the charts inside the page."""
+    """Fill a whole page's template, with Plotly and the charts inside the page."""
+    return render_template(template, {**values, "charts": list(charts.items()), "plotly": get_plotlyjs()})
+
+
+def render_template(template: str, values: Mapping[str, object]) -> bytes:
+    """Fill one of this folder's Jinja templates."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("qlora_dist.training", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     pages.filters.update(bytes=format_bytes, seconds=tqdm.format_interval)
-    page = pages.get_template(template).render(values, charts=list(charts.items()), plotly=get_plotlyjs())
-    return page.encode(errors="backslashreplace")
+    return pages.get_template(template).render(values).encode(errors="backslashreplace")
 
 
 def draw_charts(
     metrics: Sequence[Mapping[str, float]],
     resumed_at: Sequence[int],
     ranks: Sequence[RankResult],
-    scores: Sequence[str] = (),
+    scores: Sequence[str],
+    accuracy_metrics: Sequence[str],
 ) -> dict[str, Figure]:
     """Return the report's charts of the losses, scores, speed and memory, by title."""
 
@@ -128,22 +118,22 @@ def draw_charts(
             "marker": {"color": colour},
         }
 
+    def trained_and_held_out(key: str, **y_axis: object) -> Figure:
+        return over_updates(curve(key, "training"), curve(f"eval_{key}", "held out", _ORANGE), **y_axis)
+
+    keys = dict.fromkeys(key for line in metrics for key in line)
     preference = {}
-    if any("rewards/accuracies" in line for line in metrics):
-        for title, key in (("Accuracy", "rewards/accuracies"), ("Margin", "rewards/margins")):
-            preference[title] = over_updates(
-                curve(key, "training"), curve(f"eval_{key}", "held out", _ORANGE)
-            )
+    if accuracy_metrics and accuracy_metrics[0] in keys:
+        preference = dict(
+            zip(("Accuracy", "Margin"), map(trained_and_held_out, accuracy_metrics), strict=True)
+        )
+    if "rewards/accuracies" in keys:
         preference["Rewards"] = over_updates(
             curve("rewards/chosen", "chosen"), curve("rewards/rejected", "rejected", _GREY)
         )
-    if any("mean_reward" in line for line in metrics):
-        for title, key in (("Accuracy", "accuracy"), ("Margin", "margin"), ("Mean reward", "mean_reward")):
-            preference[title] = over_updates(
-                curve(key, "training"), curve(f"eval_{key}", "held out", _ORANGE)
-            )
-    keys = dict.fromkeys(key for line in metrics for key in line)
-    leading = {"Loss": over_updates(curve("loss", "training"), curve("eval_loss", "held out", _ORANGE))}
+    if "mean_reward" in keys:
+        preference["Mean reward"] = trained_and_held_out("mean_reward")
+    leading = {"Loss": trained_and_held_out("loss")}
     if "completions/mean_length" in keys:
         by_function = [it for it in keys if it.startswith("rewards/") and it.endswith("/mean")]
         sampled = {
@@ -163,9 +153,7 @@ def draw_charts(
         } | {"Loss": over_updates(curve("loss", "training"))}
         scores = [name for name in scores if name != "reward"]
     if f"eval_{RETAIN_KL}" in keys:
-        leading["Drift on the retained set, KL in nats"] = over_updates(
-            curve(RETAIN_KL, "training"), curve(f"eval_{RETAIN_KL}", "held out", _ORANGE), rangemode="tozero"
-        )
+        leading["Drift on the retained set, KL in nats"] = trained_and_held_out(RETAIN_KL, rangemode="tozero")
     return {
         **leading,
         **{f"Held-out {name}": over_updates(curve(f"eval_{name}", "held out", _ORANGE)) for name in scores},
@@ -261,20 +249,17 @@ def model_card(
 ) -> bytes:
     """Return the README.md of a trained adapter or model."""
     model, is_adapter = settings.model, not settings.adapter.is_full_finetune
+    traits = settings.objective.traits
     sources = [
         _name_without_local_path(source.path)
         for source in parse_dataset_specs(settings.data.dataset, "dataset")
     ]
     figures = {
-        **(
-            {"pairs": f"{examples // 2:,}"}
-            if result.objective in ("dpo", "reward")
-            else {"examples": f"{examples:,}"}
-        ),
+        **({"pairs": f"{examples // 2:,}"} if traits.has_pairs else {"examples": f"{examples:,}"}),
         "updates": f"{result.steps:,}",
         "tokens": f"{result.tokens:,}",
         "mean training loss": _format_loss(result.train_loss),
-        **({} if settings.objective.has_rewards else {"held-out loss": _format_loss(result.eval_loss)}),
+        **({} if traits.has_rewards else {"held-out loss": _format_loss(result.eval_loss)}),
         **{
             f"held-out {name}": _format_eval_metric(name, result)
             for name in result.eval_metrics
@@ -310,7 +295,7 @@ def merged_model_card(
         base_model,
         "transformers",
         task,
-        [str(settings.get("objective", "sft"))] if settings else [],
+        [str(settings.get("objective", DEFAULT_OBJECTIVE))] if settings else [],
         "# A fine-tuned model, merged with qlora-dist",
         _yaml_block({"base_model": _name_without_local_path(base_model), "dtype": dtype}),
         "## Use",
@@ -363,10 +348,7 @@ def _usage_section(adapter: AdapterSettings, quantization: str, wrapper: Multimo
         "",
         wrapper.advice if wrapper else "peft's `AutoPeftModelForCausalLM.from_pretrained` loads it too.",
     ]
-    if quantization not in ("none", *PREQUANTIZED_FORMATS):
-        lines.append(
-            f"It was trained against the base in {quantization}, and is another model on the unquantised one."
-        )
+    lines += _quantization_note(quantization)
     if quantization in ("nf4", "fp4") and adapter.saved_module_names:
         lines.append(
             "In a 4-bit base, the head and any linear layers that were trained whole must stay unquantised:"
@@ -387,11 +369,16 @@ def _reward_usage_section(is_adapter: bool, quantization: str) -> str:
         'rewards = model(**tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")).logits[:, 0]',
         "```",
     ]
-    if quantization not in ("none", *PREQUANTIZED_FORMATS):
-        lines.append(
-            f"It was trained against the base in {quantization}, and is another model on the unquantised one."
-        )
+    lines += _quantization_note(quantization)
     return "\n".join(lines)
+
+
+def _quantization_note(quantization: str) -> list[str]:
+    if quantization in ("none", *PREQUANTIZED_FORMATS):
+        return []
+    return [
+        f"It was trained against the base in {quantization}, and is another model on the unquantised one."
+    ]
 
 
 def _name_without_local_path(name: str) -> str:
