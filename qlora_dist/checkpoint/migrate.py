@@ -6,13 +6,14 @@ former behaviour under `DataSettings.has_legacy_rules`. This module imports no t
 """
 
 import copy
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import is_null_string
-from qlora_dist.config.settings import FLAG_FIELDS, Settings
+from qlora_dist.config.settings import Settings
 from qlora_dist.models.source import find_token_id, find_vocab_entry, is_one_token
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 FORMER_DEFAULTS: dict[int, dict[str, Any]] = {
     3: {
         "exact_context": False,
+        "learning_rate": 2e-4,
         "router_aux_loss_coef": 0.0,
     },
 }
@@ -56,11 +58,17 @@ def former_defaults(rules: int) -> dict[str, Any]:
 def settings_for_resume(settings: Settings, stored: Mapping[str, Any], rules: int) -> Settings:
     """Give `settings` a stored run's data rules, and its release's default for each flag left open."""
     given = settings.to_flat()
+    changed = former_defaults(rules)
+    # A default may depend on other flags, as the learning rate does on the objective and the rank.
+    defaults = Settings.from_flat({name: it for name, it in given.items() if name not in changed}).to_flat()
     former = {
         name: value
-        for name, value in former_defaults(rules).items()
-        if given[name] == FLAG_FIELDS[name].default != stored.get(name, value)
+        for name, value in changed.items()
+        if given[name] == defaults[name] != value and stored.get(name, value) == value
     }
+    if former:
+        kept = ", ".join(f"--{name} {json.dumps(value)}" for name, value in former.items())
+        logger.info(f"The run keeps the defaults of the release that began it: {kept}.")
     return settings.replace(**former, rules=rules)
 
 

@@ -16,8 +16,6 @@ from qlora_dist.config.flags import (
 from qlora_dist.config.functions import BUILT_IN_METRICS, FunctionSpec
 from qlora_dist.errors import InputError
 
-# For an adapter, as measured in docs/grpo.md, and TRL's for every weight.
-GRPO_LEARNING_RATES = (1e-4, 1e-6)
 TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
 
 

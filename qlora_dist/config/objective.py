@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal
 from qlora_dist.config.data import DataSettings, parse_dataset_specs
 from qlora_dist.config.distill import DISTILL_FLAGS
 from qlora_dist.config.flags import flag, require_at_least, require_positive, split_comma_list
-from qlora_dist.config.grpo import GRPO_FLAGS, GRPO_LEARNING_RATES, SAMPLING_FLAGS
+from qlora_dist.config.grpo import GRPO_FLAGS, SAMPLING_FLAGS
 from qlora_dist.config.retain import RETAIN_FLAGS
-from qlora_dist.config.training import PREFERENCE_LEARNING_RATES, REWARD_LEARNING_RATES
+from qlora_dist.config.training import OptimizerSettings
 from qlora_dist.errors import InputError
 
 
@@ -32,8 +32,8 @@ class ObjectiveTraits:
     """Of its flags in `ObjectiveSettings`."""
     loss_types: tuple[str, ...] = ()
     """The first is the default."""
-    learning_rates: tuple[float, float] | None = None
-    """For an adapter, and for every weight, if not the flag's default."""
+    learning_rates: tuple[float, float] = (OptimizerSettings.learning_rate, 3e-5)
+    """The defaults for an adapter, and for every weight. docs/benchmarks.md has the evidence for sft's."""
     accuracy_metrics: tuple[str, ...] = ()
     """The names of its accuracy and its margin, if it has those."""
     trl_configs: tuple[str, ...] = ()
@@ -56,6 +56,8 @@ class ObjectiveTraits:
         return self.rows == "pairs"
 
 
+# At sft's rate a preference loss soon drives both answers down.
+_PREFERENCE_LEARNING_RATES = (2e-5, 1e-6)
 _REFERENCE_FREE_LOSSES = ("orpo", "simpo")
 _TEXT_FLAGS = ("completion_column", "dataset_text_field", "response_template", "instruction_template")
 _PAIR_FLAGS = ("chosen_column", "rejected_column")
@@ -80,7 +82,7 @@ OBJECTIVE_TRAITS = {
             *("sigmoid", "ipo", "hinge", "robust", "sigmoid_norm", "apo_zero", "apo_down", "sft"),
             *_REFERENCE_FREE_LOSSES,
         ),
-        learning_rates=PREFERENCE_LEARNING_RATES,
+        learning_rates=_PREFERENCE_LEARNING_RATES,
         accuracy_metrics=("rewards/accuracies", "rewards/margins"),
         trl_configs=("DPOConfig",),
     ),
@@ -95,7 +97,7 @@ OBJECTIVE_TRAITS = {
         ),
         defaults={"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
         loss_types=("kto", "apo_zero_unpaired"),
-        learning_rates=PREFERENCE_LEARNING_RATES,
+        learning_rates=_PREFERENCE_LEARNING_RATES,
         accuracy_metrics=("rewards/accuracies", "rewards/margins"),
         trl_configs=("KTOConfig",),
     ),
@@ -107,7 +109,7 @@ OBJECTIVE_TRAITS = {
         flags=("beta", "loss_type", *_TEXT_FLAGS, *GRPO_FLAGS),
         defaults={"beta": 0.0},
         loss_types=("dapo", "grpo", "dr_grpo"),
-        learning_rates=GRPO_LEARNING_RATES,
+        learning_rates=(1e-4, 1e-6),  # As measured in docs/grpo.md, and TRL's.
         trl_configs=("GRPOConfig",),
         has_rewards=True,
     ),
@@ -117,7 +119,7 @@ OBJECTIVE_TRAITS = {
         title="Reward model",
         rows="pairs",
         flags=("center_rewards_coefficient", *_PAIR_FLAGS),
-        learning_rates=REWARD_LEARNING_RATES,
+        learning_rates=(1e-4, 1e-5),
         accuracy_metrics=("accuracy", "margin"),
         trl_configs=("RewardConfig",),
         has_score_head=True,

@@ -389,8 +389,7 @@ class Settings:
         values = {**values, "has_choices": bool(parse_choices(cast(Any, values.get("choices"))))}
         traits = OBJECTIVE_TRAITS[str(values.get("objective", DEFAULT_OBJECTIVE))]
         values |= {"has_rewards": traits.has_rewards, "has_score_head": traits.has_score_head}
-        if traits.learning_rates:
-            values.setdefault("learning_rate", traits.learning_rates[values.get("lora_r") == 0])
+        values.setdefault("learning_rate", traits.learning_rates[values.get("lora_r") == 0])
         if traits.has_rewards:
             # Too few are refused by their own section.
             values["completions_per_prompt"] = (

@@ -29,10 +29,6 @@ OptimizerName = Literal[
     "sgd",
 ]
 
-# For an adapter, and for every weight. At sft's rate a preference loss soon drives both answers down.
-PREFERENCE_LEARNING_RATES = (2e-5, 1e-6)
-REWARD_LEARNING_RATES = (1e-4, 1e-5)
-
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings:
@@ -93,9 +89,9 @@ class OptimizerSettings:
     num_epochs: float = flag(3.0, "Passes over the data.", aliases=("num_train_epochs",))
     max_steps: int = flag(-1, "Updates in the run. Above 0, it replaces num_epochs.")
     learning_rate: float = flag(
-        2e-4,
-        "The peak learning rate. dpo and kto start from 2e-5 and grpo from 1e-4, or 1e-6 with lora_r 0;"
-        " reward from 1e-4, or 1e-5.",
+        3e-4,
+        "The peak learning rate. dpo and kto start from 2e-5, and grpo and reward from 1e-4. With lora_r 0, sft and"
+        " distill start from 3e-5, reward from 1e-5, and the others from 1e-6.",
     )
     lr_scheduler_type: Literal[
         "linear",

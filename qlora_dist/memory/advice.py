@@ -257,7 +257,7 @@ def training_command(settings: Settings, hardware: Hardware) -> str:
     """Write the whole training command, with every setting that isn't its default."""
     objective = settings.objective.objective
     defaults = Settings.from_flat({"base_model": "", "dataset": "\0", "objective": objective}).to_flat()
-    if settings.adapter.is_full_finetune and objective != "sft":
+    if settings.adapter.is_full_finetune:
         del defaults["learning_rate"]
     if settings.objective.has_rewards and not settings.grpo.reward_funcs:
         settings = settings.replace(

@@ -60,6 +60,24 @@ def test_a_flag_left_open_has_the_default_of_the_release_that_began_the_run(
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "stored", "today", "resumed"),
+    [
+        ({}, 2e-4, 3e-4, 2e-4),
+        ({"lora_r": 0}, 2e-4, 3e-5, 2e-4),
+        ({"objective": "dpo"}, 2e-5, 2e-5, 2e-5),
+        ({"learning_rate": 3e-4}, 3e-4, 3e-4, 3e-4),
+        ({"learning_rate": 1e-3}, 2e-4, 1e-3, 1e-3),
+    ],
+)
+def test_a_run_of_an_earlier_release_keeps_its_learning_rate(flags, stored, today, resumed):
+    settings = Settings.from_flat(NAMED | flags)
+    assert settings.optimizer.learning_rate == today
+    assert (
+        migrate.settings_for_resume(settings, {"learning_rate": stored}, 2).optimizer.learning_rate == resumed
+    )
+
+
 @pytest.mark.parametrize(("stored", "rules"), [(FORMAT_1, 1), (RULES_2, 2), (FORMAT_2, 3)])
 def test_every_stored_record_reads_as_one_of_todays_format(tmp_path, stored, rules):
     record = read_run_record(stored / "checkpoint-2")
