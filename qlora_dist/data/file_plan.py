@@ -167,8 +167,8 @@ def plan_file(
     ignored = tuple(formatter.format.ignore_columns)
     columns = list(dict.fromkeys(name for values in readable for name in values))
     columns += _find_late_prompt_columns(read_rows(path, options), columns, hints)
-    if not needs_answer and PreferenceColumns.detect(columns, PreferenceFlags("dpo"), hints):
-        preferences = PreferenceFlags("dpo")  # A pair's prompt may stand inside its answers.
+    if not needs_answer and PreferenceColumns.detect(columns, PreferenceFlags(), hints):
+        preferences = PreferenceFlags()  # A pair's prompt may stand inside its answers.
     if preferences and readable:
         return _plan_preference_file(path, options, readable, columns, formatter, preferences)
     detect = detect_schema if needs_answer else detect_prompt_schema
@@ -304,7 +304,7 @@ def _plan_preference_file(
                     "Correct it.",
                 )
         raise InputError(
-            f"{path} has the columns {_abbreviate_columns(columns)}, which {flags.objective} can't train on.",
+            f"{path} has the columns {_abbreviate_columns(columns)}, which {flags.kind.objective} can't train on.",
             suggest_record_path(rows[0], options, flags.expected_columns_hint),
         )
     preferences = found.most_common(1)[0][0]
@@ -406,7 +406,7 @@ def read_prompts(
             try:
                 if isinstance(row.values, BadRow):
                     raise row.values
-                pair = PreferenceColumns.detect(row.values, PreferenceFlags("dpo"), hints)
+                pair = PreferenceColumns.detect(row.values, PreferenceFlags(), hints)
                 shape = pair.shape if pair else detect_schema(row.values, hints, needs_answer=False)
                 if shape is None:
                     raise BadRow(

@@ -41,6 +41,7 @@ from qlora_dist.data.images import (
     ImageReadOptions,
 )
 from qlora_dist.data.in_memory import as_read_from_json, check_one_example
+from qlora_dist.data.kinds import KIND_BY_OBJECTIVE
 from qlora_dist.data.parse.choices import Choices
 from qlora_dist.data.parse.unread import column_counts
 from qlora_dist.data.parse.values import BadRow
@@ -129,6 +130,7 @@ class DataPipeline:
 
     def __post_init__(self) -> None:
         check_max_length(self.settings.max_length, self.context_length)
+        self.kind = KIND_BY_OBJECTIVE[self.objective]
         image_token = self.processor.written_token if self.processor else None
         self._vocabulary = SpanTokenizer(self.tokenizer, image_token)
         templates = PromptFormat.from_settings(self.settings, self.tokenizer, self.start_date).chat_template
@@ -220,22 +222,20 @@ class DataPipeline:
         if settings.prompt_template == "auto":
             settings = dataclasses.replace(settings, **formats)
         if (key := repr(settings)) not in self._row_tokenizers:
-            prompt_format = PromptFormat.from_settings(
-                settings, self.tokenizer, self.start_date, self.objective
-            )
+            prompt_format = PromptFormat.from_settings(settings, self.tokenizer, self.start_date, self.kind)
             prompt_format = dataclasses.replace(prompt_format, inherited=self._defaults)
             prompt_format = with_choices_column(prompt_format, (it := settings.asked_choices) and it.column)
             make: Callable[..., RowTokenizer] = RowTokenizer
             if rollouts := self.rollouts:
-                kind = MixedRowTokenizer if rollouts.takes_any_row else PromptTokenizer
-                make = functools.partial(kind, tools=rollouts.tools, keeps_answers=rollouts.keeps_answers)
+                sampled = MixedRowTokenizer if rollouts.takes_any_row else PromptTokenizer
+                make = functools.partial(sampled, tools=rollouts.tools, keeps_answers=rollouts.keeps_answers)
             self._row_tokenizers[key] = make(
                 formatter=PromptRenderer(prompt_format, self._vocabulary),
-                completion_only=settings.completion_only if self.objective == "sft" else None,
+                completion_only=settings.completion_only if self.kind.unit == "answer" else None,
                 length_limit=settings.max_length or self.context_length,
                 overlong=settings.overlong,
                 vocab_size=self.vocab_size,
-                objective=self.objective,
+                kind=self.kind,
                 image_rules=image_rules(self.processor, settings) if self.processor else None,
             )
         return self._row_tokenizers[key]
@@ -276,7 +276,7 @@ def prepare_data(
     if planner.settings.chat_template != settings.chat_template:
         logger.info("The tokenizer's chat template knows no images, so the processor's is used.")
     chat = next((plan for plan in plans if settings.chat_template or uses_chat_template(plan)), None)
-    if chat and objective != "reward" and (added := chat.converter.formatter.chat.added_end_of_turn()):
+    if chat and not pipeline.kind.is_scored and (added := chat.converter.formatter.chat.added_end_of_turn()):
         logger.info(f"The chat template does not end the last answer, so {added} is added.")
 
     build = TokenCacheBuilder(
@@ -476,7 +476,7 @@ def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], rollout
         [
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
-            (converter.length_limit, converter.vocab_size, converter.objective, json.dumps(rollouts)),
+            (converter.length_limit, converter.vocab_size, converter.kind.objective, json.dumps(rollouts)),
             (build.eval_fraction, build.deduplicate, build.stratifies, build.training[0].settings.choices),
             build.applies_weights,
             rules and (rules.processor.identity, rules.resolver.may_fetch),

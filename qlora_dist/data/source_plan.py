@@ -111,7 +111,7 @@ class SourcePlanner:
                 fits_another = any(flag not in its for other, its in unfit if flag not in other.flags)
                 # Where completion_only is unfit it is not idle: prompts would be learned against the user's word.
                 if is_own or (flag not in plan.flags and (flag == "completion_only" or not fits_another)):
-                    if flag in COLUMN_FLAGS and plan.converter.objective == "sft":
+                    if flag in COLUMN_FLAGS and plan.converter.kind.unit == "answer":
                         error.fix = FlagAdviser(self, plan).suggest_columns(error)
                     if is_own:
                         raise InputError(f"In the source {plan.source.name}: {error.cause}", error.fix)
@@ -172,7 +172,7 @@ class SourcePlanner:
 
 def _preference_flags(settings: DataSettings, converter: RowTokenizer) -> PreferenceFlags | None:
     named = (settings.chosen_column, settings.rejected_column, settings.label_column)
-    return PreferenceFlags(converter.objective, *named) if converter.compares_answers else None
+    return PreferenceFlags(*named, converter.kind) if converter.kind.compares_answers else None
 
 
 def first_rows_have_images(plan: SourcePlan) -> bool:

@@ -197,7 +197,7 @@ def summarise_dataset(
     if not plans[0].converter.needs_answer:
         counted = (column_counts(it["counts"], REWARD_COLUMNS_KEY) for it in record["sources"])
         columns = dict.fromkeys(name for own in counted for _, name, _ in own)
-        totals["reward_columns"] = list(columns) if plans[0].converter.objective == "grpo" else []
+        totals["reward_columns"] = list(columns) if plans[0].converter.kind.has_rewards else []
     if record["labels"]:
         totals["labels"] = record["labels"]
     return {**record["train"], **totals, "max_length": max_length, "eval": record["eval"], "sources": sources}

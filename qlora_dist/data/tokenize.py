@@ -108,8 +108,9 @@ class TokenCacheBuilder:
 
     def write(self, folder: Path) -> None:
         """Writes the entry's files into `folder`."""
-        labels = None
-        if (first := self.training[0]).converter.objective == "sft" and first.converter.needs_answer:
+        first, labels = self.training[0], None
+        kind = first.converter.kind
+        if kind.unit == "answer" and first.converter.needs_answer:
             labels = DatasetLabels.read(
                 self.training,
                 self.held_out,
@@ -135,7 +136,7 @@ class TokenCacheBuilder:
             held_out = [picked]
         elif self.eval_fraction:
             training, picked = split_train_eval(
-                training, self.eval_fraction, by_prompt=not self.training[0].settings.has_legacy_rules
+                training, self.eval_fraction, by_prompt=not first.settings.has_legacy_rules
             )
             held_out = [picked]
         weighted = [
@@ -168,12 +169,12 @@ class TokenCacheBuilder:
             )
         # A weight's repeats are on purpose, so duplicates are counted before them.
         digests = np.concatenate([index["digest"] for index in training])
-        if self.training[0].converter.keeps_pairs:
+        if kind.unit == "pair":
             digests = digests[::2] ^ digests[1::2]  # An answer may well be in several pairs.
         record["train"]["duplicates"] = len(digests) - len(np.unique(digests))
-        if (converter := self.training[0].converter).compares_answers:
+        if kind.compares_answers:
             record["train"]["preferences"] = summarise_preferences(
-                train, folder, are_pairs=converter.keeps_pairs
+                train, folder, are_pairs=kind.unit == "pair"
             )
         (folder / CACHE_RECORD_FILE).write_text(json.dumps(record))
 

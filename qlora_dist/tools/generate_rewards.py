@@ -177,7 +177,7 @@ class RewardJob:
             )
         record, hints = self._model.subject.record, prompt_format.hints
         named = [record.settings.get(it) for it in ("chosen_column", "rejected_column")] if record else []
-        for flags in (PreferenceFlags("dpo", *named), PreferenceFlags("dpo")):
+        for flags in (PreferenceFlags(*named), PreferenceFlags()):
             if pair := PreferenceColumns.detect(row, flags, hints):
                 return [(it.row, pair.shape, pair.prompt is None) for it in pair.split_sides(row)]
         shape = detect_schema(row, hints)

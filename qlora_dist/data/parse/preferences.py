@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from qlora_dist.data.kinds import PAIRS, ExampleKind
 from qlora_dist.data.parse.columns import ColumnUsage, canonical_name
 from qlora_dist.data.parse.conversation import cell_messages, history_messages, parse_lone_message
 from qlora_dist.data.parse.labels import (
@@ -54,17 +55,17 @@ class PreferenceSide(NamedTuple):
 
 @dataclass(frozen=True)
 class PreferenceFlags:
-    """The objective, and the flags that name the columns of preference data."""
+    """The flags that name the columns of preference data, and the kind of example that is wanted of it."""
 
-    objective: str
     chosen: str | None = None
     rejected: str | None = None
     label: str | None = None
+    kind: ExampleKind = PAIRS
 
     @property
     def expected_columns_hint(self) -> str:
         pairs = "Pairs have `chosen` and `rejected`, or the columns of --chosen_column and --rejected_column."
-        if self.objective != "kto":
+        if self.kind.unit == "pair":
             return (
                 f"{pairs} For answers with a label, run kto; for answers alone, sft, or give --objective sft."
             )
@@ -104,11 +105,11 @@ class PreferenceColumns:
 
         chosen = find_column(flags.chosen, (*CHOSEN_COLUMNS, "chosen_ids", "chosen_messages"))
         rejected = find_column(flags.rejected, (*REJECTED_COLUMNS, "rejected_ids"))
-        margin = find_column(None, ["margin"]) if flags.objective == "reward" else None
+        margin = find_column(None, ["margin"]) if flags.kind.is_scored else None
         if rejected and chosen != rejected and not flags.label:
             if chosen == "chosen_ids" and _PROMPT_IDS in present:
                 return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, chosen, rejected, margin=margin)
-            if chosen == "chosen_ids" and flags.objective == "reward":  # Whole texts, as TRL has them.
+            if chosen == "chosen_ids" and flags.kind.is_scored:  # Whole texts, as TRL has them.
                 return cls(RowSchema("token ids", "input_ids"), None, chosen, rejected, margin=margin)
             placed = [name for name in hints.format_fields if name not in (chosen, rejected, "system")]
             prompt = find_column(
@@ -133,7 +134,7 @@ class PreferenceColumns:
                     margin=margin,
                     parses_lone_messages=not hints.has_legacy_rules,
                 )
-        if flags.objective != "kto" or not (label := find_column(flags.label, KTO_LABEL_COLUMNS)):
+        if flags.kind.unit == "pair" or not (label := find_column(flags.label, KTO_LABEL_COLUMNS)):
             return None
         if {_PROMPT_IDS, "completion_ids"} <= set(present):
             return cls(RowSchema("token ids", "input_ids"), _PROMPT_IDS, "completion_ids", label=label)

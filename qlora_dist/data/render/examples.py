@@ -16,6 +16,7 @@ import xxhash
 from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE, PromptRecord
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.images import ImageIndex, ImageInfo, ImageReadOptions
+from qlora_dist.data.kinds import ExampleKind
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
 from qlora_dist.data.parse.rated import TiedRow
@@ -83,18 +84,10 @@ class RowTokenizer:
     length_limit: int | None
     overlong: str | None
     vocab_size: int
-    objective: str = "sft"
+    kind: ExampleKind
     image_rules: ImageReadOptions | None = None
 
     needs_answer: ClassVar[bool] = True
-
-    @property
-    def compares_answers(self) -> bool:
-        return self.objective in ("dpo", "kto", "reward")
-
-    @property
-    def keeps_pairs(self) -> bool:
-        return self.objective in ("dpo", "reward")
 
     def new_image_index(self, plan: FilePlan) -> ImageIndex | None:
         return ImageIndex(self.image_rules) if self.image_rules and plan.text_columns else None
@@ -150,9 +143,9 @@ class RowTokenizer:
         specimens = pick_tokenizer_cases(examples, tokens, self.formatter.vocabulary) if has_text else []
         prompts = _prompt_hashes(examples, positions, len(chunk.rows))
         overlong = self.overlong or self._default_overlong_policy(plan, tokens)
-        if self.objective == "reward" and overlong == "whole_answers":
+        if self.kind.is_scored and overlong == "whole_answers":
             overlong = "drop"  # The score is read after what follows the answer, so none of that can go.
-        if self.keeps_pairs:
+        if self.kind.unit == "pair":
             tokens, kept = drop_broken_pairs(tokens, self.length_limit, overlong, counts)
             positions, are_bad = list(compress(positions, kept)), list(compress(are_bad, kept))
 
@@ -163,7 +156,8 @@ class RowTokenizer:
                     [rendered._replace(supervised=rendered.answer_spans)], image_index
                 ).mask
             ends = np.flatnonzero(mask & ~np.append(mask[1:], False)) + 1
-            return ends if self.objective == "sft" else ends[-1:]  # A preference is for all of them together.
+            # A preference is for all of them together.
+            return ends[-1:] if self.kind.compares_answers else ends
 
         ids, mask, index = _apply_length_limit(
             tokens, positions, are_bad, self.length_limit, overlong, answer_ends, counts
@@ -171,7 +165,7 @@ class RowTokenizer:
         index["first_prompt"], index["last_prompt"] = prompts[index["row"]].T
         index["margin"] = margins[index["row"]]
         index["digest"] += index["margin"].view(np.uint32)
-        if self.objective == "kto":
+        if self.kind.unit == "labelled answer":
             index["continues"] = False  # A pair is two rows with a label each.
         seen = (image_index.images, list(image_index.looked_for)) if image_index else ({}, [])
         return TokenizedChunk(ids, mask, index, counts, bad_rows, specimens, *seen)

@@ -20,6 +20,7 @@ from qlora_dist.config.data import (
 )
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.data.images import ImageIndex
+from qlora_dist.data.kinds import ANSWERS, ExampleKind
 from qlora_dist.data.parse.columns import ColumnUsage, canonical_name
 from qlora_dist.data.parse.conversation import (
     Conversation,
@@ -89,18 +90,14 @@ class PromptFormat:
         settings: DataSettings,
         tokenizer: "PreTrainedTokenizerBase",
         date: datetime.date,
-        objective: str = "sft",
+        kind: ExampleKind = ANSWERS,
     ) -> "PromptFormat":
         """Builds the prompt format of a run that starts on `date`."""
         exact_context = settings.exact_context
-        if exact_context is None and (settings.has_legacy_rules or objective == "reward"):
+        if exact_context is None and settings.has_legacy_rules:
             exact_context = False
-        elif (
-            exact_context is None
-            and objective in ("sft", "distill")
-            and settings.completion_only is not False
-        ):
-            exact_context = True
+        elif exact_context is None and not (kind.exact_context and settings.completion_only is False):
+            exact_context = kind.exact_context
         system_prompt, input_separator = (
             None if not settings.has_legacy_rules and is_null_string(it) else it
             for it in (settings.system_prompt, settings.input_separator)
@@ -126,7 +123,7 @@ class PromptFormat:
             instruction_template=settings.instruction_template
             and unescape_newlines(settings.instruction_template),
             rules=settings.rules,
-            is_scored=objective == "reward",
+            is_scored=kind.is_scored,
         )
 
     @classmethod
@@ -450,7 +447,7 @@ class PromptRenderer:
         hints = self.format.hints
         values = ColumnUsage({"messages": prompt} if isinstance(prompt, list) else prompt, hints.ignored)
         found = detect_schema(values, hints) or detect_schema(values, hints, needs_answer=False)
-        if pair := PreferenceColumns.detect(values, PreferenceFlags("dpo"), hints):
+        if pair := PreferenceColumns.detect(values, PreferenceFlags(), hints):
             with suppress(BadRow):  # Its prompt may be whole though an answer is lacking.
                 values, found = ColumnUsage(pair.split_sides(values)[0].row), pair.shape
         if found is None:
