@@ -73,22 +73,22 @@ def open_decompressed(path: Path) -> Any:
 def read_line_chunks(path: Path, encoding: str | None, longest: int) -> Iterator[str]:
     """Yields a file's lines, with their line breaks. One over `longest` characters comes in several pieces."""
     line = 1
-    # Undecodable bytes come through as surrogates, so that the error can name their line.
-    with io.TextIOWrapper(open_decompressed(path), encoding or "utf-8", errors="surrogateescape") as stream:
+    with io.TextIOWrapper(open_decompressed(path), encoding or "utf-8") as stream:
         try:
+            # Of the codecs, utf-8 and utf-16-le would keep a byte-order mark.
             piece = stream.readline(longest).removeprefix("\ufeff")
             while piece:
-                if "\0" in piece:
+                if "\0" in piece:  # It decodes with no error, and would be learned.
                     raise InputError(
                         f"{path}, line {line}: There is a NUL character, as in UTF-16 or a binary file.",
                         "Remove it, or name the file's encoding, such as --encoding utf-16-le.",
                     )
-                if not piece.isascii():
-                    piece.encode()
                 yield piece
                 line += piece.endswith("\n")
                 piece = stream.readline(longest)
-        except UnicodeError:
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):  # A whole block of lines is decoded at once.
+                line += len(error.object[: error.start + 1].splitlines()) - 1
             raise InputError(
                 f"{path}, line {line}: This is not {encoding or 'UTF-8'} text.",
                 "Save the file as UTF-8, or name its encoding: --encoding cp1252 for a Western Windows "

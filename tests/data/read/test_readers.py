@@ -74,6 +74,25 @@ def test_another_encoding_must_be_named(prepare, encoding):
     assert prepare.marked(path, prompt_template="raw", encoding=encoding) == EXPECTED
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("line", [1, 3, 5000])
+def test_an_undecodable_byte_is_refused_by_its_line(prepare, line, ending):
+    text = f"plain{ending}" * (line - 1) + f"café{ending}end"
+    with pytest.raises(InputError, match=f"line {line}: This is not UTF-8 text"):
+        prepare(prepare.write("notes.txt", text.encode("cp1252")))
+
+
+def test_utf_16_with_no_mark_is_not_learned_as_utf_8(prepare):
+    with pytest.raises(InputError, match=r"(?s)NUL character.*--encoding utf-16-le"):
+        prepare(prepare.write("notes.txt", "plain".encode("utf-16-le")))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_byte_order_mark_is_no_text_under_a_named_encoding(prepare, encoding):
+    path = prepare.write("notes.txt", "\ufeffcafé".encode(encoding))
+    assert prepare.marked(path, encoding=encoding) == ["«café<|im_end|>»"]
+
+
 def test_parquet_and_arrow_give_the_fingerprint_of_the_text_file(prepare, tmp_path):
     columns = pa.Table.from_pylist(ROWS)
     pq.write_table(columns, tmp_path / "a.parquet")
