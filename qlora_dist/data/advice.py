@@ -30,13 +30,13 @@ from qlora_dist.data.parse.conversation import (
     is_label_list_name,
     prompt_columns,
 )
-from qlora_dist.data.parse.labels import (
+from qlora_dist.data.parse.messages import REASONING_KEYS, is_message
+from qlora_dist.data.parse.quality import (
     CHOSEN_COLUMNS,
     QUALITY_COLUMNS,
     REJECTED_COLUMNS,
     parse_desirable_label,
 )
-from qlora_dist.data.parse.messages import REASONING_KEYS, is_message
 from qlora_dist.data.parse.shapes import (
     CLASS_LABEL_COLUMNS,
     OPTION_ANSWERS,

@@ -8,28 +8,25 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
-from qlora_dist.config.data import DataSettings, is_null_string, parse_dataset_specs, parse_roles
+from qlora_dist.config.data import DataSettings, is_null_string, parse_roles
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.data.cache import IN_MEMORY_FOLDER
-from qlora_dist.data.images import ImageIndex
 from qlora_dist.data.parse.columns import (
     ColumnUsage,
-    canonical_name,
     is_empty,
     is_image_column,
     is_significant_name,
     may_be_numeric_input,
 )
 from qlora_dist.data.parse.conversation import find_options, prompt_columns, row_has_messages
-from qlora_dist.data.parse.labels import (
+from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
+from qlora_dist.data.parse.quality import (
     REJECTED_COLUMNS,
     is_class_label,
     label_determines_answer,
     preference_data_error,
 )
-from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
 from qlora_dist.data.parse.shapes import (
     CLASS_LABEL_COLUMNS,
     PROMPT_COLUMNS,
@@ -41,13 +38,11 @@ from qlora_dist.data.parse.shapes import (
     detect_schema,
     infer_index_bases,
 )
-from qlora_dist.data.parse.unread import check_prompt_is_complete
 from qlora_dist.data.parse.values import BadRow, Row, column_key
 from qlora_dist.data.read.files import read_rows, row_location
 from qlora_dist.data.read.json_rows import suggest_record_path
-from qlora_dist.data.read.sources import DataSource, resolve_source
 from qlora_dist.data.read.streams import ReadOptions
-from qlora_dist.data.render.prompt_format import Prompt, PromptRenderer
+from qlora_dist.data.render.prompt_format import PromptRenderer
 from qlora_dist.errors import InputError, UnfitFlag
 
 _SAMPLE_ROWS = 32
@@ -166,7 +161,7 @@ def plan_file(
     hints = formatter.format.hints
     ignored = tuple(formatter.format.ignore_columns)
     columns = list(dict.fromkeys(name for values in readable for name in values))
-    columns += _find_late_prompt_columns(read_rows(path, options), columns, hints)
+    columns += find_late_prompt_columns(read_rows(path, options), columns, hints)
     if not needs_answer and PreferenceColumns.detect(columns, PreferenceFlags(), hints):
         preferences = PreferenceFlags()  # A pair's prompt may stand inside its answers.
     if preferences and readable:
@@ -184,7 +179,7 @@ def plan_file(
             )
         without = f" without {list(ignored)}, which --ignore_columns names" if ignored else ""
         raise AmbiguousColumnsError(
-            f"{path} has the columns {_abbreviate_columns(columns)}, which match no known shape{without}."
+            f"{path} has the columns {abbreviate_columns(columns)}, which match no known shape{without}."
             + "".join(f" None is called {name!r}." for name in _missing_flag_columns(hints, columns)),
             suggest_record_path(readable[0], options, SCHEMA_FIX),
         )
@@ -226,7 +221,7 @@ def _is_row_counter(values: list[object], shape: RowSchema) -> bool:
     return is_whole and len(values) == len(set(values)) > _MOST_GRADES
 
 
-def _find_late_prompt_columns(rows: Iterator[Row], columns: Collection[str], hints: ColumnHints) -> list[str]:
+def find_late_prompt_columns(rows: Iterator[Row], columns: Collection[str], hints: ColumnHints) -> list[str]:
     """Finds the columns of a `--prompt_column` list that the first rows leave out."""
     keys = set(map(column_key, columns))
     wanted = set(listed := hints.listed_columns(keys)) - keys
@@ -300,11 +295,11 @@ def _plan_preference_file(
             if name and column_key(name) not in map(column_key, columns):
                 raise UnfitFlag(
                     f"{role}_column",
-                    f"{name} fits no column of {path}: {_abbreviate_columns(columns)}.",
+                    f"{name} fits no column of {path}: {abbreviate_columns(columns)}.",
                     "Correct it.",
                 )
         raise InputError(
-            f"{path} has the columns {_abbreviate_columns(columns)}, which {flags.kind.objective} can't train on.",
+            f"{path} has the columns {abbreviate_columns(columns)}, which {flags.kind.objective} can't train on.",
             suggest_record_path(rows[0], options, flags.expected_columns_hint),
         )
     preferences = found.most_common(1)[0][0]
@@ -339,7 +334,7 @@ def inapplicable_flags(settings: DataSettings, plans: Collection[FilePlan]) -> d
     prompted = [shape for shape in shapes if shape.answer or shape.listed]
     texts = {shape.main for shape in shapes if shape.kind == "plain text"}
     columns = list(dict.fromkeys(it for plan in plans for it in plan.columns))
-    keys, shown = set(map(column_key, columns)), _abbreviate_columns(columns)
+    keys, shown = set(map(column_key, columns)), abbreviate_columns(columns)
     for flag, used in (
         ("chosen_column", {it.answer for it in preferences}),
         ("rejected_column", {it.rejected for it in preferences}),
@@ -386,58 +381,5 @@ def inapplicable_flags(settings: DataSettings, plans: Collection[FilePlan]) -> d
     return errors
 
 
-class PromptRow(NamedTuple):
-    """A prompt to generate from, as `PromptFormat.encode_prompt` takes it, and the row that it was read from."""
-
-    prompt: Prompt
-
-    row: dict[str, object]
-
-
-def read_prompts(
-    settings: DataSettings, hints: ColumnHints, image_index: ImageIndex | None = None
-) -> Iterator[PromptRow]:
-    """Yields the rows of `--dataset` as prompts, with or without answers. Their images go into `image_index`."""
-    sources = [resolve_source(spec) for spec in parse_dataset_specs(settings.dataset, "dataset")]
-    options = build_read_options(settings, hints, needs_answer=False)
-    for source in sources:
-        _check_prompt_columns_exist(source, options, hints)
-        for path, row in source.rows(options):
-            try:
-                if isinstance(row.values, BadRow):
-                    raise row.values
-                pair = PreferenceColumns.detect(row.values, PreferenceFlags(), hints)
-                shape = pair.shape if pair else detect_schema(row.values, hints, needs_answer=False)
-                if shape is None:
-                    raise BadRow(
-                        f"None of the columns {_abbreviate_columns(list(row.values))} is a prompt.",
-                        suggest_record_path(row.values, options, SCHEMA_FIX),
-                    )
-                marked = row.values
-                if image_index and (texts := text_columns(shape, pair, marked)):
-                    folder = image_base_folder(path, settings)
-                    marked = image_index.mark_row_images(marked, texts, hints.ignored, folder)
-                check_prompt_is_complete(marked, shape, hints)
-            except BadRow as bad:
-                raise bad.with_location(row_location(path, row.number)) from None
-            yield PromptRow(marked, row.values)
-
-
-def _check_prompt_columns_exist(source: DataSource, options: ReadOptions, hints: ColumnHints) -> None:
-    """Refuses a source in which no row has some column of a `--prompt_column` list. Single rows may lack one."""
-    if len(hints.listed_columns()) < 2:
-        return
-    rows = (row for _, row in source.rows(options))
-    found = set(map(column_key, _find_late_prompt_columns(rows, (), hints)))
-    lacking = [
-        it for it in hints.listed_columns() if it not in found and canonical_name(it) not in hints.ignored
-    ]
-    if found and lacking:
-        raise InputError(
-            f"{source.name} has no columns {lacking}, which --prompt_column makes a part of the prompt.",
-            "Add them, or give --prompt_column the columns that it has.",
-        )
-
-
-def _abbreviate_columns(columns: list[str]) -> list[str]:
+def abbreviate_columns(columns: list[str]) -> list[str]:
     return [name if len(name) <= 40 else name[:37] + "..." for name in columns[:30]]

@@ -1,35 +1,35 @@
-"""The prompt format and chat template that a run saves, for the commands and servers that come after it."""
+"""The prompt format and chat template that a run saves, and a check that a server gets the trained tokens."""
 
 import dataclasses
+import datetime
 import json
+import logging
 import re
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from qlora_dist.config.data import (
-    FILE_READING_FLAGS,
     DataSettings,
     is_null_string,
-    parse_dataset_specs,
     parse_format_string,
     unescape_newlines,
 )
 from qlora_dist.config.flags import split_comma_list
-from qlora_dist.data.file_plan import PromptRow, read_prompts
-from qlora_dist.data.images import ImageIndex
 from qlora_dist.data.parse.shapes import RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow, column_key
+from qlora_dist.data.render.examples import TokenizerTestCase
 from qlora_dist.data.render.prompt_format import Prompt, PromptDefaults, PromptFormat, PromptRenderer
-from qlora_dist.data.render.template import Templates, probe_text
-from qlora_dist.data.render.tokens import SpanTokenizer
-from qlora_dist.errors import InputError
+from qlora_dist.data.render.template import Templates, probe_text, with_fixed_date
+from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 # Jinja drops the line break after a comment or a block.
 _SAVED_TEMPLATE_HEADER = "{# qlora-dist: frames a request as the model was trained. #}\n"
@@ -95,40 +95,10 @@ def source_formats(run: PromptFormat) -> list[PromptFormat]:
 
 def select_prompt_format(formats: list[PromptFormat], prompt: Prompt) -> PromptFormat:
     """Returns the first format that was trained on rows like this prompt; for a string, the first."""
-    return next((it for it in formats if _format_matches_prompt(it, prompt)), formats[0])
+    return next((it for it in formats if format_matches_prompt(it, prompt)), formats[0])
 
 
-def read_formatted_prompts(
-    settings: DataSettings, formats: list[PromptFormat], image_index: ImageIndex | None = None
-) -> Iterator[tuple[PromptFormat, PromptRow]]:
-    """Yields the rows of `--dataset`, each with the format that its source is given."""
-    for spec in parse_dataset_specs(settings.dataset, "dataset"):
-        alone = dataclasses.replace(settings.with_source_flags(spec.flags), dataset=spec.place)
-        candidates = formats
-        if len(formats) > 1:
-            candidates = sorted(formats, key=lambda it: it.trained[0]["source"] != Path(spec.path).name)
-        if spec.flags.keys() - set(FILE_READING_FLAGS):
-            candidates = [format_with_source_flags(it, spec.flags) for it in candidates]
-        chosen = next(
-            (it for it in candidates if len(formats) > 1 and _format_matches_source(it, alone, image_index)),
-            candidates[0],
-        )
-        if "prompt_template" in spec.flags:
-            chosen = dataclasses.replace(chosen, trained=[])  # or the trained style would win
-        yield from ((chosen, prompt) for prompt in read_prompts(alone, chosen.hints, image_index))
-
-
-def _format_matches_source(
-    candidate: PromptFormat, source: DataSettings, image_index: ImageIndex | None
-) -> bool:
-    with suppress(InputError, StopIteration):
-        return _format_matches_prompt(
-            candidate, next(read_prompts(source, candidate.hints, image_index)).prompt
-        )
-    return False
-
-
-def _format_matches_prompt(candidate: PromptFormat, prompt: Prompt) -> bool:
+def format_matches_prompt(candidate: PromptFormat, prompt: Prompt) -> bool:
     if not isinstance(prompt, dict):
         return isinstance(prompt, str) or any(it["kind"] == "conversation" for it in candidate.trained)
     shape = detect_schema(prompt, candidate.hints, needs_answer=False)
@@ -370,4 +340,88 @@ def _jinja_print(text: str) -> str:
     pieces = re.split(f"({'|'.join(_PROBE_TO_JINJA)})", text)
     return "".join(
         f"{{{{ {_PROBE_TO_JINJA.get(piece) or jinja_literal(piece)} }}}}" for piece in pieces if piece
+    )
+
+
+def check_saved_tokenizer(
+    folder: Path,
+    specimens: list[TokenizerTestCase],
+    trained_with: "PreTrainedTokenizerBase",
+    date: datetime.date,
+    *,
+    trust_remote_code: bool,
+) -> str | None:
+    """Checks that the saved tokenizer and template give the trained ids, and returns a mismatch in words.
+
+    It logs the outcome and never raises, so it cannot cost a run its result.
+    """
+    if not specimens:
+        logger.info("The data has no text that the saved tokenizer could be checked on.")
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        vocabulary = SpanTokenizer(trained_with)
+        difference = next(
+            filter(None, (_tokenization_mismatch(it, saved, vocabulary, date) for it in specimens)), None
+        )
+    except Exception as error:
+        difference = f"using it fails with {type(error).__name__}: {error}"
+    if difference is None:
+        logger.info(
+            f"The saved tokenizer gives the ids that were trained on, in {len(specimens)} example(s)."
+        )
+        return None
+    mismatch = (
+        f"The tokenizer in {folder} does not give the ids that were trained on: {difference}. "
+        "The trained weights are whole, but a server that uses this tokenizer will prompt them in another way."
+    )
+    logger.warning(mismatch)
+    return mismatch
+
+
+def _tokenization_mismatch(
+    specimen: TokenizerTestCase,
+    saved: "PreTrainedTokenizerBase",
+    vocabulary: SpanTokenizer,
+    date: datetime.date,
+) -> str | None:
+    text, trained = specimen["text"], specimen["ids"]
+    bare = text.removeprefix(vocabulary.bos) if vocabulary.adds_bos else text
+    # A template spells out BOS, as some plain text does. For all other text, a server has the tokenizer add it.
+    adds_own = "request" not in specimen and vocabulary.with_bos(bare) == text
+    served = saved(bare if adds_own else text, add_special_tokens=adds_own, verbose=False)["input_ids"]
+    if adds_own and served[len(trained) :] == [saved.eos_token_id]:
+        served.pop()  # a tokenizer may add an EOS of its own
+    # In training no token spans the start of an answer. A server, given the whole text, cannot know of that.
+    if served not in (trained, _encode_unsplit(text, vocabulary)):
+        return f"in an example, {_describe_token_mismatch(trained, served, vocabulary, saved)}"
+
+    request = specimen.get("request")
+    if not request:
+        return None
+    template = with_fixed_date(saved.get_chat_template(tools=request["tools"]), date)
+    served = saved.apply_chat_template(
+        **request, chat_template=template, add_generation_prompt=True, return_dict=False
+    )
+    prompt = _encode_unsplit(text[: specimen["prompt_length"]], vocabulary)
+    return (
+        None
+        if served == prompt
+        else f"in a prompt, {_describe_token_mismatch(prompt, served, vocabulary, saved)}"
+    )
+
+
+def _encode_unsplit(text: str, vocabulary: SpanTokenizer) -> list[int]:
+    return vocabulary.encode([RenderedText(text, [], [])]).ids.tolist()
+
+
+def _describe_token_mismatch(
+    trained: list[int], served: list[int], vocabulary: SpanTokenizer, saved: "PreTrainedTokenizerBase"
+) -> str:
+    place = next(n for n, (ours, theirs) in enumerate(zip_longest(trained, served)) if ours != theirs)
+    return (
+        f"from token {place + 1} on, training had {vocabulary.ids_to_tokens(trained[place : place + 4])}, "
+        f"and it gives {saved.convert_ids_to_tokens(served[place : place + 4])}"
     )

@@ -1,15 +1,25 @@
-"""Turns a prompt of `generate` into a row that `sft` reads with no flag, and finds the answer that it came with."""
+"""The rows of `generate`: the prompts that it reads, and the rows that it writes, which `sft` takes with no flag."""
 
 import base64
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from qlora_dist.config.data import unescape_newlines
+from qlora_dist.config.data import FILE_READING_FLAGS, DataSettings, parse_dataset_specs, unescape_newlines
+from qlora_dist.data.file_plan import (
+    abbreviate_columns,
+    build_read_options,
+    find_late_prompt_columns,
+    image_base_folder,
+    text_columns,
+)
+from qlora_dist.data.framing import format_matches_prompt, format_with_source_flags
 from qlora_dist.data.images import ImageIndex, read_image_bytes
-from qlora_dist.data.parse.columns import ColumnUsage, is_image_column, snake_case
+from qlora_dist.data.parse.columns import ColumnUsage, canonical_name, is_image_column, snake_case
 from qlora_dist.data.parse.conversation import (
     SYSTEM_COLUMNS,
     find_options,
@@ -17,12 +27,25 @@ from qlora_dist.data.parse.conversation import (
     read_conversation,
 )
 from qlora_dist.data.parse.images import IMAGE_MARKER
-from qlora_dist.data.parse.labels import CHOSEN_COLUMNS, QUALITY_COLUMNS, REJECTED_COLUMNS
 from qlora_dist.data.parse.messages import REASONING_KEYS
-from qlora_dist.data.parse.shapes import SCHEMA_COLUMNS, option_columns
+from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
+from qlora_dist.data.parse.quality import CHOSEN_COLUMNS, QUALITY_COLUMNS, REJECTED_COLUMNS
+from qlora_dist.data.parse.shapes import (
+    SCHEMA_COLUMNS,
+    SCHEMA_FIX,
+    ColumnHints,
+    detect_schema,
+    option_columns,
+)
+from qlora_dist.data.parse.unread import check_prompt_is_complete
 from qlora_dist.data.parse.values import BadRow, column_key
-from qlora_dist.data.render.prompt_format import Prompt, PromptRenderer, decode_completion
+from qlora_dist.data.read.files import row_location
+from qlora_dist.data.read.json_rows import suggest_record_path
+from qlora_dist.data.read.sources import DataSource, resolve_source
+from qlora_dist.data.read.streams import ReadOptions
+from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, PromptRenderer, decode_completion
 from qlora_dist.data.render.tokens import RenderedText
+from qlora_dist.errors import InputError
 
 _READ_BY_SFT = frozenset(
     (
@@ -35,6 +58,89 @@ _READ_BY_SFT = frozenset(
         *("history", "objects", "toolconfig", "tool_config", "chat_template_kwargs"),
     )
 )
+
+
+class PromptRow(NamedTuple):
+    """A prompt to generate from, as `PromptFormat.encode_prompt` takes it, and the row that it was read from."""
+
+    prompt: Prompt
+
+    row: dict[str, object]
+
+
+def read_formatted_prompts(
+    settings: DataSettings, formats: list[PromptFormat], image_index: ImageIndex | None = None
+) -> Iterator[tuple[PromptFormat, PromptRow]]:
+    """Yields the rows of `--dataset`, each with the format that its source is given."""
+    for spec in parse_dataset_specs(settings.dataset, "dataset"):
+        alone = dataclasses.replace(settings.with_source_flags(spec.flags), dataset=spec.place)
+        candidates = formats
+        if len(formats) > 1:
+            candidates = sorted(formats, key=lambda it: it.trained[0]["source"] != Path(spec.path).name)
+        if spec.flags.keys() - set(FILE_READING_FLAGS):
+            candidates = [format_with_source_flags(it, spec.flags) for it in candidates]
+        chosen = next(
+            (it for it in candidates if len(formats) > 1 and _format_matches_source(it, alone, image_index)),
+            candidates[0],
+        )
+        if "prompt_template" in spec.flags:
+            chosen = dataclasses.replace(chosen, trained=[])  # or the trained style would win
+        yield from ((chosen, prompt) for prompt in read_prompts(alone, chosen.hints, image_index))
+
+
+def _format_matches_source(
+    candidate: PromptFormat, source: DataSettings, image_index: ImageIndex | None
+) -> bool:
+    with suppress(InputError, StopIteration):
+        return format_matches_prompt(
+            candidate, next(read_prompts(source, candidate.hints, image_index)).prompt
+        )
+    return False
+
+
+def read_prompts(
+    settings: DataSettings, hints: ColumnHints, image_index: ImageIndex | None = None
+) -> Iterator[PromptRow]:
+    """Yields the rows of `--dataset` as prompts, with or without answers. Their images go into `image_index`."""
+    sources = [resolve_source(spec) for spec in parse_dataset_specs(settings.dataset, "dataset")]
+    options = build_read_options(settings, hints, needs_answer=False)
+    for source in sources:
+        _check_prompt_columns_exist(source, options, hints)
+        for path, row in source.rows(options):
+            try:
+                if isinstance(row.values, BadRow):
+                    raise row.values
+                pair = PreferenceColumns.detect(row.values, PreferenceFlags(), hints)
+                shape = pair.shape if pair else detect_schema(row.values, hints, needs_answer=False)
+                if shape is None:
+                    raise BadRow(
+                        f"None of the columns {abbreviate_columns(list(row.values))} is a prompt.",
+                        suggest_record_path(row.values, options, SCHEMA_FIX),
+                    )
+                marked = row.values
+                if image_index and (texts := text_columns(shape, pair, marked)):
+                    folder = image_base_folder(path, settings)
+                    marked = image_index.mark_row_images(marked, texts, hints.ignored, folder)
+                check_prompt_is_complete(marked, shape, hints)
+            except BadRow as bad:
+                raise bad.with_location(row_location(path, row.number)) from None
+            yield PromptRow(marked, row.values)
+
+
+def _check_prompt_columns_exist(source: DataSource, options: ReadOptions, hints: ColumnHints) -> None:
+    """Refuses a source in which no row has some column of a `--prompt_column` list. Single rows may lack one."""
+    if len(hints.listed_columns()) < 2:
+        return
+    rows = (row for _, row in source.rows(options))
+    found = set(map(column_key, find_late_prompt_columns(rows, (), hints)))
+    lacking = [
+        it for it in hints.listed_columns() if it not in found and canonical_name(it) not in hints.ignored
+    ]
+    if found and lacking:
+        raise InputError(
+            f"{source.name} has no columns {lacking}, which --prompt_column makes a part of the prompt.",
+            "Add them, or give --prompt_column the columns that it has.",
+        )
 
 
 def training_prompt(

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 
 from qlora_dist.config.choices import ChoicesFlag
-from qlora_dist.data.label_summary import list_labels
-from qlora_dist.data.parse.choices import Choices, answers_are_letters, find_choice, label_key
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.images import insert_image_markers
 from qlora_dist.data.parse.shapes import CLASS_LABEL_COLUMNS
 from qlora_dist.data.parse.values import BadRow, Row, column_key
-from qlora_dist.data.render.choices import read_label
+from qlora_dist.data.render.choices import Choices, answers_are_letters, find_choice, label_key, read_label
 from qlora_dist.data.source_plan import SourcePlan
+from qlora_dist.data.summary import list_labels
 from qlora_dist.errors import InputError
 
 # With no --choices, answers are plainly labels if all are this short, and they repeat this often.

@@ -42,14 +42,12 @@ from qlora_dist.data.images import (
 )
 from qlora_dist.data.in_memory import as_read_from_json, check_one_example
 from qlora_dist.data.kinds import KIND_BY_OBJECTIVE
-from qlora_dist.data.parse.choices import Choices
 from qlora_dist.data.parse.unread import column_counts
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.sources import DataSource, find_eval_splits, report_skipped_files, resolve_source
-from qlora_dist.data.render.choices import with_choices_column
+from qlora_dist.data.render.choices import Choices, with_choices_column
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizerTestCase
-from qlora_dist.data.render.mixed_rows import MixedRowTokenizer
 from qlora_dist.data.render.prompt_format import (
     SHARED_DEFAULTS_KEY,
     Prompt,
@@ -57,7 +55,7 @@ from qlora_dist.data.render.prompt_format import (
     PromptFormat,
     PromptRenderer,
 )
-from qlora_dist.data.render.prompts import PromptTokenizer, RolloutOptions
+from qlora_dist.data.render.prompts import MixedRowTokenizer, PromptTokenizer, RolloutOptions
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.data.source_plan import (
     SourcePlan,
@@ -65,13 +63,8 @@ from qlora_dist.data.source_plan import (
     first_rows_have_images,
     trained_source_formats,
 )
-from qlora_dist.data.summary import (
-    check_dropped_rows,
-    dataset_warnings,
-    summarise_dataset,
-    summarise_images,
-)
-from qlora_dist.data.tokenize import CACHE_RECORD_FILE, TokenCacheBuilder
+from qlora_dist.data.summary import dataset_warnings, summarise_dataset, summarise_images
+from qlora_dist.data.tokenize import CACHE_RECORD_FILE, TokenCacheBuilder, check_dropped_rows
 from qlora_dist.errors import InputError, UnfitFlag
 
 if TYPE_CHECKING:

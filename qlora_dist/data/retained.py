@@ -18,8 +18,8 @@ from qlora_dist.data.prepare import prepare_data
 from qlora_dist.data.read.sources import report_skipped_files
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.data.render.prompts import RolloutOptions
+from qlora_dist.data.split import repeat_by_source_weight, split_train_eval
 from qlora_dist.data.summary import dataset_warnings
-from qlora_dist.data.tokenize import repeat_by_source_weight, split_train_eval
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.logs import escape_control_chars, shows_progress_bars
 

@@ -1,50 +1,33 @@
-"""Statistics of a tokenised data set, their text for the log, and the warnings that they call for."""
+"""What the log, `inspect` and the report say of a tokenised data set: statistics, warnings and examples."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qlora_dist.data.cache import IDS_FILE, ImageStore
+from qlora_dist.data.cache import IDS_FILE, IGNORE_LABEL, Example, ImageStore, TokenizedDataset
 from qlora_dist.data.file_plan import FilePlan
-from qlora_dist.data.label_summary import format_label_summary, label_warnings
+from qlora_dist.data.images import decode_with_images
 from qlora_dist.data.parse.unread import column_counts, dropped_row_warnings
 from qlora_dist.data.parse.values import column_key
 from qlora_dist.data.read.files import row_location
+from qlora_dist.data.render.choices import label_key
 from qlora_dist.data.render.masks import template_notes, template_warnings
 from qlora_dist.data.render.prompts import REWARD_COLUMNS_KEY
 from qlora_dist.data.source_plan import SourcePlan
-from qlora_dist.errors import InputError
 from qlora_dist.runtime.logs import escape_control_chars
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # With fewer answers, a difference in length may well be chance.
 _MIN_ANSWERS_FOR_BIAS = 8
 
 _HISTOGRAM_BINS = 10
 _BAD_ROWS_LOGGED = 20
-_MOST_ROWS_LOSING_AN_ANSWER = 0.2
-# What is an accident in a few rows, and in most of them shows that the data is misread: the cause, and the fix.
-_SIGNS_OF_MISREADING = {
-    "no_marker": (
-        "lack --response_template",
-        "Copy the marker from the text exactly. To leave those rows out, use --bad_rows drop.",
-    ),
-    "nothing_to_learn": (
-        "have no answer to learn",
-        "Check that the right columns are read. To leave those rows out, use --bad_rows drop.",
-    ),
-    "repeats_prompt": (
-        "have answers that both start with the prompt, which would stand twice",
-        "Give --ignore_columns prompt, or take the prompt out of the answers.",
-    ),
-    "lost_characters": (
-        "have characters that the tokenizer drops or does not know",
-        "Choose a model for that script, or add the characters with --train_tokens.",
-    ),
-}
-_FEWEST_ROWS_FOR_A_SIGN = 8
 _SUMMARY_COUNT_NAMES = {
     "rows": "rows",
     "bad_rows": "bad_rows",
@@ -72,6 +55,10 @@ _SUMMARY_COUNT_NAMES = {
 
 _BAR_WIDTH = 40
 _LISTED_COLUMNS = 40
+_LABELS_LISTED, _LONGEST_LISTED, _LABELS_IN_TABLE = 8, 60, 200
+OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
+_LOGGED_SPANS = 12
+_LOGGED_SPAN_CHARACTERS = 600
 
 
 def summarise_preferences(index: np.ndarray, folder: Path, *, are_pairs: bool) -> dict[str, float]:
@@ -222,81 +209,6 @@ def dataset_warnings(summary: dict[str, Any], for_training: bool = True) -> Iter
         )
 
 
-def check_dropped_rows(plan: SourcePlan, counts: Counter[str]) -> None:
-    """Refuses a source of which the defaults would lose so much that the rest is other data."""
-    settings, rows = plan.settings, counts["rows"]
-    if settings.has_legacy_rules:
-        return
-    if settings.overlong is None and counts["lost_answers"] > _MOST_ROWS_LOSING_AN_ANSWER * rows:
-        limit = "--max_length" if settings.max_length else "the model's context"
-        if not plan.converter.needs_answer:
-            raise InputError(
-                f"{plan.source.name}: {counts['lost_answers']:,} of {rows:,} prompts fill {limit}, which is"
-                f" {plan.converter.length_limit:,} tokens, and leave no room for a completion.",
-                "Raise --max_length, as far as the model's context allows; or give --overlong drop.",
-            )
-        raise InputError(
-            f"{plan.source.name}: in {counts['lost_answers']:,} of {rows:,} rows an answer ends beyond {limit},"
-            f" which is {plan.converter.length_limit:,} tokens.",
-            f"{'Raise --max_length' if settings.max_length else 'Choose a model with a longer context'}."
-            " Or give --overlong whole_answers to leave those answers out, or --overlong truncate to learn"
-            " their beginnings, with no end.",
-        )
-    for key, (cause, fix) in _SIGNS_OF_MISREADING.items():
-        is_allowed = settings.bad_rows == "drop" and key in ("no_marker", "nothing_to_learn")
-        if counts[key] >= max(rows // 2 + 1, _FEWEST_ROWS_FOR_A_SIGN) and not is_allowed:
-            raise InputError(f"{plan.source.name}: {counts[key]:,} of {rows:,} rows {cause}.", fix)
-
-
-def empty_dataset_error(name: str, counts: Counter[str], bad_rows: list[dict[str, str]]) -> InputError:
-    """Builds the refusal of a source that gave no example, by the likeliest cause."""
-    start = f"No example of {name} is left to learn from"
-    if not counts["rows"]:
-        return InputError(f"{start}: its slice holds no rows.", "Widen the slice.")
-    if counts["overlong"] and any(column_counts(counts, REWARD_COLUMNS_KEY)):
-        return InputError(
-            f"{start}: {counts['overlong']:,} prompts fill the length limit, and leave no room for a completion.",
-            "Raise --max_length, which counts a prompt and its completion together, or leave it out.",
-        )
-    if counts["overlong"]:
-        lost = (
-            "are longer than"
-            if counts["drop"]
-            else "have their answers, or where those differ, beyond"
-            if counts["difference_cut_away"]
-            else "have their answers beyond"
-        )
-        return InputError(
-            f"{start}: {counts['overlong']:,} rows {lost} the length limit.",
-            "Raise --max_length, as far as the model's context allows. With --overlong truncate, an answer's"
-            " beginning is learned with no end.",
-        )
-    if counts["tied"] == counts["rows"]:
-        return InputError(f"{start}: no row rates one completion above another.", "Check the ratings.")
-    if counts["no_marker"]:
-        return InputError(
-            f"{start}: --response_template occurs in none of its rows.",
-            "Copy the marker from the text exactly, with its spaces and line breaks.",
-        )
-    if bad_rows:
-        return InputError(
-            f"{start}: {counts['bad_rows']:,} rows are bad. {bad_rows[0]['cause']}", bad_rows[0]["fix"]
-        )
-    if against := [name for _, name, _ in column_counts(counts, "against")]:
-        return InputError(
-            f"{start}: the columns {against} mark {counts['marked_bad']:,} rows as bad, or as not to be learned.",
-            "Add good answers. If those columns mean something else, name them in --ignore_columns.",
-        )
-    cause = f"{start}: no row has an answer or text to supervise"
-    if unread := [name for _, name, _ in column_counts(counts, "unread")][:30]:
-        return InputError(
-            f"{cause}, and {unread} are not read.",
-            "Name an answer's column with --completion_column, and its prompt's or its messages' with "
-            "--prompt_column. In a message, put the answer under 'content'.",
-        )
-    return InputError(f"{cause}.", "Check that the right columns are read.")
-
-
 def _describe_row_format(plan: FilePlan) -> str:
     shape = plan.shape
     present = set(map(column_key, plan.columns))
@@ -418,3 +330,126 @@ def _format_split_size(counts: dict[str, float]) -> str:
         f"{counts['examples']:,} examples, {counts['tokens']:,} tokens, "
         f"{counts['supervised_tokens']:,} supervised ({counts['supervised_share']:.0%})"
     )
+
+
+def list_labels(labels: Collection[str]) -> str:
+    """The first few labels, in quotes."""
+    more = f" and {len(labels) - _LABELS_LISTED:,} more" if len(labels) > _LABELS_LISTED else ""
+    return ", ".join(repr(it[:_LONGEST_LISTED]) for it in islice(labels, _LABELS_LISTED)) + more
+
+
+def format_label_summary(labels: dict[str, Any] | None) -> list[str]:
+    """A line with the number of labels, and the rows of the commonest and the rarest."""
+    if labels and "train" not in labels:
+        return [f"Choices: each row's own, in {labels['choices']['column']!r}"]
+    if not (labels and labels["train"]):
+        return []
+    counts = list(labels["train"].items())
+    (commonest, most), (rarest, fewest) = counts[0], counts[-1]
+    held_out = f"; {len(labels['eval']):,} labels are in the held-out rows" if labels["eval"] else ""
+    return [
+        f"Labels: {len(counts):,}, from {most:,} rows of {commonest!r} to {fewest:,} of {rarest!r}{held_out}"
+    ]
+
+
+def label_table(labels: dict[str, Any] | None) -> list[str]:
+    """A line for each label, with its rows in training and held out. The commonest come first."""
+    if not (labels and labels.get("train")):
+        return []
+    train, held_out = labels["train"], labels["eval"]
+    names = list(train | held_out)
+    lines = [
+        f"{train.get(it, 0):>8,} {held_out.get(it, 0):>8,}  {escape_control_chars(repr(it)[1:-1])}"
+        for it in names[:_LABELS_IN_TABLE]
+    ]
+    more = [f"--json has the other {len(names) - len(lines):,}."] if len(names) > len(lines) else []
+    return ["training held out  label", *lines, *more]
+
+
+def label_warnings(summary: dict[str, Any], for_training: bool) -> Iterator[str]:
+    """Yields warnings about labels that a limit has lost, that have several spellings, or that aren't learned."""
+    labels = summary.get("labels")
+    if not (labels and labels.get("warns")):
+        return
+    train, choices = labels["train"], labels["choices"]
+    for source, counts in zip(summary["sources"], labels["beyond_limit"], strict=True):
+        if counts:
+            yield (
+                f"{source['name']}: its limit or slice keeps only {counts[0]:,} of its {counts[1]:,} labels."
+                " Those are its first rows, so if it is sorted by label, shuffle it."
+            )
+    if choices and (respelled := labels["respelled"]):
+        pairs = [f"{old!r} as {new!r}" for old, new in islice(respelled.items(), _LABELS_LISTED)]
+        yield (
+            f"{len(respelled):,} answer(s) differ from a choice only by case or spaces, and are read as that:"
+            f" {', '.join(pairs)}. To keep two apart, list both in --choices."
+        )
+    if not for_training:
+        return
+    if unlearned := [it for it in (choices["labels"] if choices else labels["eval"]) if it not in train]:
+        yield f"No training row has {len(unlearned):,} of the labels, so they aren't learned: {list_labels(unlearned)}."
+    if choices:
+        return
+    spellings = defaultdict(list)
+    for name in train | labels["eval"]:
+        spellings[label_key(name)].append(name)
+    alike = [name for names in spellings.values() if len(names) > 1 for name in names]
+    merged = (
+        f" It also merges those that differ only by case or spaces: {list_labels(alike)}." if alike else ""
+    )
+    if len(train) > 1:
+        yield (
+            f"The answers are {len(train):,} labels. In a new run, --choices auto makes each answer one of them,"
+            f" with a probability, and scores accuracy and macro-F1.{merged}"
+        )
+
+
+def describe_dataset(
+    summary: dict[str, Any], train: TokenizedDataset, tokenizer: "PreTrainedTokenizerBase"
+) -> str:
+    """Returns the summary and the first example, shortened for the log."""
+    lines = format_data_summary(summary)
+    if "reward_columns" in summary:
+        [(text, _)] = decode_supervised_spans(train[0], tokenizer)
+        answer = next(train.prompt_records([0])).expected
+        lines += ["The first prompt:", elide_middle(text).rstrip("\n")]
+        return "\n".join([*lines, f"Its answer: {elide_middle(answer)}"] if answer else lines)
+    for index in range(1 + train.has_pairs):
+        spans = decode_supervised_spans(train[index], tokenizer)
+        shown = "".join(
+            f"{OPEN_MARK}{elide_middle(text)}{CLOSE_MARK}" if supervised else elide_middle(text)
+            for text, supervised in spans[:_LOGGED_SPANS]
+        )
+        name = example_title(summary, train, index) if "preferences" in summary else "The first example"
+        lines.append(f"{name}, with what is supervised between {OPEN_MARK} and {CLOSE_MARK}:")
+        lines.append(shown.rstrip("\n") + (" [...]" if len(spans) > _LOGGED_SPANS else ""))
+    return "\n".join(lines)
+
+
+def example_title(summary: dict[str, Any], train: TokenizedDataset, index: int) -> str:
+    """Names a training example for the log, with its pair or its label."""
+    is_bad = train.is_bad[index]
+    if train.has_pairs:
+        return f"Pair {index // 2 + 1}, {'rejected' if is_bad else 'chosen'}"
+    label = f", labelled {'bad' if is_bad else 'good'}" if "preferences" in summary else ""
+    return f"Example {index + 1}{label}"
+
+
+def decode_supervised_spans(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[tuple[str, bool]]:
+    """Decodes an example into spans of text, each with whether it is supervised."""
+    ids = example.input_ids.tolist()
+    spans, end = [], 0
+    for supervised, group in groupby((example.labels != IGNORE_LABEL).tolist()):
+        start, end = end, end + len(list(group))
+        # Decoded alone, a span would lose its leading space with SentencePiece.
+        context, text = (
+            decode_with_images(tokenizer, ids[max(start - 1, 0) : stop], clean_up_tokenization_spaces=False)
+            for stop in (start, end)
+        )
+        spans.append((escape_control_chars(text[len(context) :]), supervised))
+    return spans
+
+
+def elide_middle(text: str) -> str:
+    half = _LOGGED_SPAN_CHARACTERS // 2
+    return text if len(text) <= _LOGGED_SPAN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

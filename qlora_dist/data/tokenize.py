@@ -1,4 +1,4 @@
-"""Reads the sources in worker processes, selects and splits their rows, and writes one cache entry.
+"""Tokenises the sources in worker processes, refuses one that loses too many rows, and writes one cache entry.
 
 loky starts fresh interpreters. A fork would inherit the collectives' threads and the cache's lock, and
 multiprocessing's spawn would run the user's main script again.
@@ -34,6 +34,7 @@ from qlora_dist.data.cache import (
 )
 from qlora_dist.data.file_plan import image_base_folder
 from qlora_dist.data.labels import DatasetLabels
+from qlora_dist.data.parse.unread import column_counts
 from qlora_dist.data.parse.values import Row
 from qlora_dist.data.read.files import row_location
 from qlora_dist.data.read.sources import DataSource
@@ -44,14 +45,16 @@ from qlora_dist.data.render.examples import (
     TokenizerTestCase,
     merge_tokenizer_cases,
 )
+from qlora_dist.data.render.prompts import REWARD_COLUMNS_KEY
 from qlora_dist.data.source_plan import SourcePlan
-from qlora_dist.data.stratify import pick_stratified
-from qlora_dist.data.summary import (
-    check_dropped_rows,
-    empty_dataset_error,
-    summarise_preferences,
-    summarise_split,
+from qlora_dist.data.split import (
+    count_train_eval_overlap,
+    repeat_by_source_weight,
+    split_by_label,
+    split_train_eval,
+    without_duplicates,
 )
+from qlora_dist.data.summary import summarise_preferences, summarise_split
 from qlora_dist.errors import ExplainedError, InputError
 
 Item = TypeVar("Item")
@@ -63,13 +66,33 @@ _BYTES_WORTH_A_WORKER = 8 << 20
 _WORKER_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
 _worker_function: Callable[[object], object]  # in a worker: sent once, since it holds a whole tokenizer
 
-_MOST_ANSWERS_TO_A_PROMPT = 20
 
 CACHE_RECORD_FILE = "record.json"
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 1 << 19
 _CHUNK_ROWS_WITH_IMAGES = 64
 _IMAGE_COST = 50
 _BAD_ROWS_LISTED = 1000
+_MOST_ROWS_LOSING_AN_ANSWER = 0.2
+# What is an accident in a few rows, and in most of them shows that the data is misread: the cause, and the fix.
+_SIGNS_OF_MISREADING = {
+    "no_marker": (
+        "lack --response_template",
+        "Copy the marker from the text exactly. To leave those rows out, use --bad_rows drop.",
+    ),
+    "nothing_to_learn": (
+        "have no answer to learn",
+        "Check that the right columns are read. To leave those rows out, use --bad_rows drop.",
+    ),
+    "repeats_prompt": (
+        "have answers that both start with the prompt, which would stand twice",
+        "Give --ignore_columns prompt, or take the prompt out of the answers.",
+    ),
+    "lost_characters": (
+        "have characters that the tokenizer drops or does not know",
+        "Choose a model for that script, or add the characters with --train_tokens.",
+    ),
+}
+_FEWEST_ROWS_FOR_A_SIGN = 8
 
 
 @dataclass
@@ -315,128 +338,76 @@ def _run_worker_item(pickled_item: bytes) -> object:
     return _worker_function(pickle.loads(pickled_item))
 
 
-def without_duplicates(indexes: list[np.ndarray]) -> list[np.ndarray]:
-    """Keeps the first of the rows that give the same examples, across the sources. A pair is one row."""
-    seen: set[bytes] = set()
-    kept = []
-    for index in indexes:
-        rows, starts = np.unique(index["row"], return_index=True)
-        firsts = []
-        for row, digests in zip(rows, np.split(index["digest"], starts[1:]), strict=True):
-            if (content := digests.tobytes()) not in seen:
-                seen.add(content)
-                firsts.append(row)
-        kept.append(index[np.isin(index["row"], firsts)])
-    return kept
-
-
-def prompt_group_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
-    """Returns for each example a key that it shares with all those whose rows have the same prompt.
-
-    That is a row's first prompt, unless so many conversations open with it that it is only a greeting.
-    """
-    every = np.concatenate(indexes)
-    firsts = every["first_prompt"][
-        np.unique(every["source"].astype(np.int64) << 40 | every["row"], return_index=True)[1]
-    ]
-    openings, counts = np.unique(firsts, return_counts=True)
-    greetings = openings[counts > min(len(firsts) / 2, max(len(firsts) / 10, _MOST_ANSWERS_TO_A_PROMPT))]
-    return [
-        np.where(np.isin(it["first_prompt"], greetings), it["last_prompt"], it["first_prompt"])
-        for it in indexes
-    ]
-
-
-def count_train_eval_overlap(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:
-    """Counts the held-out examples whose prompts are trained on."""
-    keys = prompt_group_keys([*training, *held_out])
-    trained, held = np.concatenate(training), np.concatenate(held_out)
-    is_asked = np.isin(np.concatenate(keys[len(training) :]), np.concatenate(keys[: len(training)]))
-    return int((is_asked | np.isin(held["digest"], trained["digest"])).sum())
-
-
-def split_train_eval(
-    indexes: list[np.ndarray], fraction: float, *, by_prompt: bool
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """Holds out about `fraction` of each source's rows. Returns the rest of each, and the held-out examples."""
-    sizes = [len(np.unique(index["row"])) for index in indexes]
-    shares = [round(fraction * size) for size in sizes]
-    if not any(shares):
-        shares[sizes.index(max(sizes))] = 1
-    if sum(shares) >= sum(sizes):
+def check_dropped_rows(plan: SourcePlan, counts: Counter[str]) -> None:
+    """Refuses a source of which the defaults would lose so much that the rest is other data."""
+    settings, rows = plan.settings, counts["rows"]
+    if settings.has_legacy_rules:
+        return
+    if settings.overlong is None and counts["lost_answers"] > _MOST_ROWS_LOSING_AN_ANSWER * rows:
+        limit = "--max_length" if settings.max_length else "the model's context"
+        if not plan.converter.needs_answer:
+            raise InputError(
+                f"{plan.source.name}: {counts['lost_answers']:,} of {rows:,} prompts fill {limit}, which is"
+                f" {plan.converter.length_limit:,} tokens, and leave no room for a completion.",
+                "Raise --max_length, as far as the model's context allows; or give --overlong drop.",
+            )
         raise InputError(
-            f"--eval_fraction {fraction} leaves none of the {sum(sizes):,} usable rows to train on.",
-            "Lower it, or add rows. A text file is one row unless --sample_by says otherwise.",
+            f"{plan.source.name}: in {counts['lost_answers']:,} of {rows:,} rows an answer ends beyond {limit},"
+            f" which is {plan.converter.length_limit:,} tokens.",
+            f"{'Raise --max_length' if settings.max_length else 'Choose a model with a longer context'}."
+            " Or give --overlong whole_answers to leave those answers out, or --overlong truncate to learn"
+            " their beginnings, with no end.",
         )
-    if by_prompt:
-        picks = _pick_eval_prompts(indexes, shares)
-    else:
-        picks = [_sample_rows(index, share, stream=0) for index, share in zip(indexes, shares, strict=True)]
-    if all(pick.all() for pick in picks):
-        raise InputError(
-            f"--eval_fraction {fraction} leaves no row to train on, since rows with one prompt stay together.",
-            "Lower it, add rows with other prompts, or name the held-out rows with --eval_dataset.",
+    for key, (cause, fix) in _SIGNS_OF_MISREADING.items():
+        is_allowed = settings.bad_rows == "drop" and key in ("no_marker", "nothing_to_learn")
+        if counts[key] >= max(rows // 2 + 1, _FEWEST_ROWS_FOR_A_SIGN) and not is_allowed:
+            raise InputError(f"{plan.source.name}: {counts[key]:,} of {rows:,} rows {cause}.", fix)
+
+
+def empty_dataset_error(name: str, counts: Counter[str], bad_rows: list[dict[str, str]]) -> InputError:
+    """Builds the refusal of a source that gave no example, by the likeliest cause."""
+    start = f"No example of {name} is left to learn from"
+    if not counts["rows"]:
+        return InputError(f"{start}: its slice holds no rows.", "Widen the slice.")
+    if counts["overlong"] and any(column_counts(counts, REWARD_COLUMNS_KEY)):
+        return InputError(
+            f"{start}: {counts['overlong']:,} prompts fill the length limit, and leave no room for a completion.",
+            "Raise --max_length, which counts a prompt and its completion together, or leave it out.",
         )
-    pairs = list(zip(indexes, picks, strict=True))
-    return [index[~pick] for index, pick in pairs], np.concatenate([index[pick] for index, pick in pairs])
-
-
-def split_by_label(
-    indexes: list[np.ndarray], fraction: float, labels: DatasetLabels
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """Does as `split_train_eval`, with about `fraction` of each label's rows held out."""
-    every, prompts = np.concatenate(indexes), np.concatenate(prompt_group_keys(indexes))
-    draws = np.concatenate([_stable_random_keys(it["row"], 0) for it in indexes])
-    is_held = pick_stratified(every, labels.strata(every), prompts, draws, fraction)
-    if not is_held.any():
-        raise InputError(
-            f"--eval_fraction {fraction} holds out no row, since each label keeps one to train on, and rows with"
-            " one prompt stay together.",
-            "Raise it, add rows, or name the held-out rows with --eval_dataset.",
+    if counts["overlong"]:
+        lost = (
+            "are longer than"
+            if counts["drop"]
+            else "have their answers, or where those differ, beyond"
+            if counts["difference_cut_away"]
+            else "have their answers beyond"
         )
-    return [every[~is_held & (every["source"] == it)] for it in range(len(indexes))], every[is_held]
-
-
-def _pick_eval_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarray]:
-    """Picks whole prompts in a fixed random order, as long as that brings a source closer to its share."""
-    keys = prompt_group_keys(indexes)
-    held: list[int] = []
-    decided = np.zeros(0, np.uint64)  # by an earlier source
-    smallest = (np.inf, 0)
-    for index, own, share in zip(indexes, keys, shares, strict=True):
-        rows, starts = np.unique(index["row"], return_index=True)
-        prompts, firsts, sizes = np.unique(own[starts], return_index=True, return_counts=True)
-        lacking = share - int(sizes[np.isin(prompts, np.array(held, np.uint64))].sum())
-        order = np.argsort(_stable_random_keys(rows, 0)[firsts], kind="stable")
-        order = order[~np.isin(prompts[order], decided)]
-        for prompt, size in zip(prompts[order].tolist(), sizes[order].tolist(), strict=True):
-            if lacking <= 0:
-                break
-            smallest = min(smallest, (size, prompt))
-            if size < 2 * lacking:
-                held.append(prompt)
-                lacking -= size
-        decided = np.concatenate([decided, prompts])
-    return [np.isin(own, np.array(held or [smallest[1]], np.uint64)) for own in keys]
-
-
-def repeat_by_source_weight(index: np.ndarray, weight: float) -> np.ndarray:
-    """Repeats a source's rows by its weight: 2.5 gives every row twice, and a fixed half a third time."""
-    if weight == 1 or not len(index):
-        return index
-    copies, share = divmod(weight, 1)
-    extra = round(share * len(np.unique(index["row"])))
-    return np.concatenate(
-        [*[index] * int(copies), index[_sample_rows(index, extra if copies else max(extra, 1), 1)]]
-    )
-
-
-def _sample_rows(index: np.ndarray, count: int, stream: int) -> np.ndarray:
-    rows = np.unique(index["row"])
-    return np.isin(index["row"], rows[np.argsort(_stable_random_keys(rows, stream), kind="stable")[:count]])
-
-
-def _stable_random_keys(rows: np.ndarray, stream: int) -> np.ndarray:
-    # RandomState's numbers are frozen across numpy's versions. Drawing one for each position, dropped rows
-    # included, keeps the choice steady when rows are appended or the length limit changes.
-    return np.random.RandomState(stream).random_sample(rows.max(initial=0) + 1)[rows]
+        return InputError(
+            f"{start}: {counts['overlong']:,} rows {lost} the length limit.",
+            "Raise --max_length, as far as the model's context allows. With --overlong truncate, an answer's"
+            " beginning is learned with no end.",
+        )
+    if counts["tied"] == counts["rows"]:
+        return InputError(f"{start}: no row rates one completion above another.", "Check the ratings.")
+    if counts["no_marker"]:
+        return InputError(
+            f"{start}: --response_template occurs in none of its rows.",
+            "Copy the marker from the text exactly, with its spaces and line breaks.",
+        )
+    if bad_rows:
+        return InputError(
+            f"{start}: {counts['bad_rows']:,} rows are bad. {bad_rows[0]['cause']}", bad_rows[0]["fix"]
+        )
+    if against := [name for _, name, _ in column_counts(counts, "against")]:
+        return InputError(
+            f"{start}: the columns {against} mark {counts['marked_bad']:,} rows as bad, or as not to be learned.",
+            "Add good answers. If those columns mean something else, name them in --ignore_columns.",
+        )
+    cause = f"{start}: no row has an answer or text to supervise"
+    if unread := [name for _, name, _ in column_counts(counts, "unread")][:30]:
+        return InputError(
+            f"{cause}, and {unread} are not read.",
+            "Name an answer's column with --completion_column, and its prompt's or its messages' with "
+            "--prompt_column. In a message, put the answer under 'content'.",
+        )
+    return InputError(f"{cause}.", "Check that the right columns are read.")

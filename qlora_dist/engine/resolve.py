@@ -14,7 +14,7 @@ from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_re
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.model import PREQUANTIZED_FORMATS, STRATEGY_TRAITS, AdapterSettings, ModelSettings
 from qlora_dist.config.settings import Settings, check_strategy_support
-from qlora_dist.data.parse.choices import Choices
+from qlora_dist.data.render.choices import Choices
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.errors import InputError
 from qlora_dist.models.quantize import PADDED_MODES, stored_bnb_quant_type

@@ -12,13 +12,12 @@ from transformers import PreTrainedTokenizerBase
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.file_plan import FilePlan, image_base_folder
 from qlora_dist.data.images import ImageIndex
-from qlora_dist.data.parse.choices import Choices, find_choice
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.images import without_embedded_files
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.prepare import PreparedData
 from qlora_dist.data.read.files import row_location
-from qlora_dist.data.render.choices import ChoiceEncoder, read_label
+from qlora_dist.data.render.choices import ChoiceEncoder, Choices, find_choice, read_label
 from qlora_dist.data.render.examples import RowTokenizer
 from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.data.render.tokens import RenderedText, read_pretokenized_row

@@ -23,10 +23,10 @@ from qlora_dist.config.data import DatasetSources, DataSettings, parse_dataset_s
 from qlora_dist.data.framing import (
     format_to_chat_template,
     jinja_literal,
-    read_formatted_prompts,
     source_formats,
     template_with_defaults,
 )
+from qlora_dist.data.generated_rows import read_formatted_prompts
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.read.sources import is_local_source
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, PromptRenderer

@@ -14,11 +14,11 @@ from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.data.cache import TokenizedDataset
-from qlora_dist.data.describe import elide_middle
 from qlora_dist.data.framing import prompt_defaults_of, unused_template_kwargs
 from qlora_dist.data.prepare import PreparedData, prepare_data, uses_chat_template
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.data.render.prompts import RolloutOptions
+from qlora_dist.data.summary import elide_middle
 from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.errors import InputError
 from qlora_dist.eval.metrics import opens_reasoning

@@ -24,8 +24,8 @@ from qlora_dist.config.settings import Settings
 from qlora_dist.config.training import ObjectiveSettings, flag_applies_to_objective
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.framing import TrainedRowFormat, describe_prompt_defaults, without_source_flags
-from qlora_dist.data.parse.choices import Choices
 from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.data.render.choices import Choices
 from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat
 from qlora_dist.data.render.prompts import RolloutOptions
 from qlora_dist.distributed.ranks import Ranks

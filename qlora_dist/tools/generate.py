@@ -22,7 +22,7 @@ from qlora_dist.config.commands import DecodingSettings, GenerateModelSettings, 
 from qlora_dist.config.functions import PYTHON_CALLABLE_MARKER
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.config.settings import read_json_schema
-from qlora_dist.data.parse.choices import Choices
+from qlora_dist.data.render.choices import Choices
 from qlora_dist.distributed.ranks import Ranks, init_distributed_ranks
 from qlora_dist.engine.choices import lengths_for_choices, warn_if_prompts_are_repeated
 from qlora_dist.engine.load import load_engine

@@ -10,11 +10,16 @@ import numpy as np
 
 from qlora_dist.config.choices import parse_choices
 from qlora_dist.config.commands import DecodingSettings
-from qlora_dist.data.parse.choices import Choices, answers_are_letters
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.shapes import RowSchema
 from qlora_dist.data.parse.values import BadRow
-from qlora_dist.data.render.choices import ChoiceEncoder, ChoicePrompt, read_label
+from qlora_dist.data.render.choices import (
+    ChoiceEncoder,
+    ChoicePrompt,
+    Choices,
+    answers_are_letters,
+    read_label,
+)
 from qlora_dist.engine.choices import choice_probabilities
 from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.plan import EnginePlan

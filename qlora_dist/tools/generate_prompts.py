@@ -11,16 +11,14 @@ from transformers import PreTrainedTokenizerBase
 from qlora_dist.config.commands import PromptSettings
 from qlora_dist.config.data import FILE_READING_FLAGS, DataSettings
 from qlora_dist.config.flags import split_comma_list
-from qlora_dist.data.file_plan import PromptRow
-from qlora_dist.data.framing import read_formatted_prompts, select_prompt_format, source_formats
-from qlora_dist.data.generated_rows import expected_answer, training_prompt
+from qlora_dist.data.framing import select_prompt_format, source_formats
+from qlora_dist.data.generated_rows import PromptRow, expected_answer, read_formatted_prompts, training_prompt
 from qlora_dist.data.images import ImageIndex, decode_with_images
-from qlora_dist.data.parse.choices import find_choice
 from qlora_dist.data.parse.columns import unsupported_media_error
 from qlora_dist.data.parse.images import without_embedded_files
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.prepare import image_rules
-from qlora_dist.data.render.choices import ChoicePrompt, with_choices_column
+from qlora_dist.data.render.choices import ChoicePrompt, find_choice, with_choices_column
 from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, PromptRenderer
 from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.errors import InputError

@@ -19,11 +19,11 @@ from qlora_dist.config.commands import DecodingSettings, GenerateModelSettings, 
 from qlora_dist.config.data import FILE_READING_FLAGS, DataSettings
 from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.settings import Settings
-from qlora_dist.data.framing import read_formatted_prompts, source_formats
+from qlora_dist.data.framing import source_formats
+from qlora_dist.data.generated_rows import read_formatted_prompts
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.conversation import read_conversation
-from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
-from qlora_dist.data.parse.rated import has_rated_completions
+from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags, has_rated_completions
 from qlora_dist.data.parse.shapes import RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.render.prompt_format import PromptFormat

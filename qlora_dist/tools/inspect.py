@@ -20,14 +20,21 @@ from qlora_dist.checkpoint.migrate import settings_for_resume
 from qlora_dist.config.commands import InspectSettings
 from qlora_dist.config.settings import RunSettings, Settings, check_strategy_support
 from qlora_dist.data.cache import Example
-from qlora_dist.data.describe import CLOSE_MARK, OPEN_MARK, decode_supervised_spans, example_title
-from qlora_dist.data.label_summary import label_table
 from qlora_dist.data.prepare import (
     PreparedData,
     prepare_data,
 )
 from qlora_dist.data.retained import RetainedSet
-from qlora_dist.data.summary import dataset_warnings, format_data_summary, histogram_lines
+from qlora_dist.data.summary import (
+    CLOSE_MARK,
+    OPEN_MARK,
+    dataset_warnings,
+    decode_supervised_spans,
+    example_title,
+    format_data_summary,
+    histogram_lines,
+    label_table,
+)
 from qlora_dist.engine.tokenizer import check_framing, inherited_framing, prepare_tokenizer, read_retained_set
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.eval.user_code import FunctionLoader
@@ -237,7 +244,7 @@ def _print_examples(
         counts += (
             ", of the same conversation" if data.train.continues[index] and not data.train.has_pairs else ""
         )
-        title = f"{example_title(data, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}"
+        title = f"{example_title(data.summary, data.train, index)}: {counts}, between {OPEN_MARK} and {CLOSE_MARK}"
         is_prompt = "reward_columns" in data.summary
         console.print(
             f"Prompt {index + 1}: {len(example.input_ids):,} tokens" if is_prompt else title, style="bold"

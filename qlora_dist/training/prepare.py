@@ -25,11 +25,11 @@ from qlora_dist.config.flags import is_url
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.batch import GlobalBatchSampler
 from qlora_dist.data.cache import IGNORE_LABEL, Example, TokenizedDataset
-from qlora_dist.data.describe import describe_dataset
-from qlora_dist.data.parse.choices import Choices
 from qlora_dist.data.prepare import PreparedData, prepare_data
+from qlora_dist.data.render.choices import Choices
 from qlora_dist.data.render.prompt_format import PromptDefaults
 from qlora_dist.data.render.prompts import RolloutOptions
+from qlora_dist.data.summary import describe_dataset
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.choices import lengths_for_choices, warn_if_prompts_are_repeated
 from qlora_dist.engine.plan import EnginePlan, plan_training, require_same_on_all_ranks
@@ -365,7 +365,7 @@ def _prepare_examples(
         )
     require_same_on_all_ranks(ranks, "data", (data.fingerprint, data.eval_fingerprint))
     refuse_idle_flags(settings, has_eval=data.eval is not None)
-    logger.info(describe_dataset(data, source.tokenizer))
+    logger.info(describe_dataset(data.summary, data.train, source.tokenizer))
     check_framing(source, data)
     warn_of_kto_imbalance(settings, data.train)
     return data

@@ -24,8 +24,8 @@ from qlora_dist.config.model import PREQUANTIZED_FORMATS
 from qlora_dist.config.retain import RETAIN_KL
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import ImageStore
+from qlora_dist.data.framing import check_saved_tokenizer
 from qlora_dist.data.images import decode_with_images
-from qlora_dist.data.render.examples import check_saved_tokenizer
 from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.data.summary import dataset_warnings, format_data_summary
 from qlora_dist.engine.core import EngineCore

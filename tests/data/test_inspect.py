@@ -3,7 +3,7 @@ import json
 import pytest
 
 from qlora_dist import cli
-from qlora_dist.data.describe import decode_supervised_spans, describe_dataset
+from qlora_dist.data.summary import decode_supervised_spans, describe_dataset
 from tests.data.runs import Preparer, llama_like_tokenizer
 from tests.tiny import save_tiny_model, sums
 
@@ -53,7 +53,8 @@ def test_answers_are_coloured_and_the_data_stays_text(run, monkeypatch):
 
 
 def test_the_log_shows_counts_and_a_shortened_example(prepare):
-    text = describe_dataset(prepare([{"prompt": "q" * 5000, "completion": "yes"}]), prepare.tokenizer)
+    data = prepare([{"prompt": "q" * 5000, "completion": "yes"}])
+    text = describe_dataset(data.summary, data.train, prepare.tokenizer)
     assert "4 supervised" in text
     assert text.endswith("assistant\n⟦yes<|im_end|>⟧")
     assert len(text) < 1500

@@ -7,12 +7,8 @@ import pytest
 from qlora_dist.config.commands import PromptSettings
 from qlora_dist.config.data import DataSettings, parse_dataset_specs
 from qlora_dist.config.flags import ErrorCollector, FlagParser
-from qlora_dist.data.framing import (
-    read_formatted_prompts,
-    select_prompt_format,
-    source_formats,
-    without_source_flags,
-)
+from qlora_dist.data.framing import select_prompt_format, source_formats, without_source_flags
+from qlora_dist.data.generated_rows import read_formatted_prompts
 from qlora_dist.data.prepare import prepare_data
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.errors import InputError

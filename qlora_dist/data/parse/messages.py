@@ -15,7 +15,7 @@ from qlora_dist.data.parse.columns import (
     snake_case_fields,
     unsupported_media_error,
 )
-from qlora_dist.data.parse.labels import pop_loss_mask_flags
+from qlora_dist.data.parse.quality import pop_loss_mask_flags
 from qlora_dist.data.parse.values import (
     BadRow,
     as_json_object,

@@ -25,7 +25,8 @@ from qlora_dist.data.parse.columns import (
 )
 from qlora_dist.data.parse.conversation import SYSTEM_COLUMNS, is_context_column, prompt_columns
 from qlora_dist.data.parse.images import IMAGE_MARKER_START
-from qlora_dist.data.parse.labels import (
+from qlora_dist.data.parse.messages import is_message, read_messages
+from qlora_dist.data.parse.quality import (
     CHOSEN_COLUMNS,
     QUALITY_COLUMNS,
     REJECTED_COLUMNS,
@@ -33,7 +34,6 @@ from qlora_dist.data.parse.labels import (
     find_truncation_column,
     preference_data_error,
 )
-from qlora_dist.data.parse.messages import is_message, read_messages
 from qlora_dist.data.parse.shapes import (
     CLASS_LABEL_COLUMNS,
     PROMPT_COLUMNS,

@@ -10,10 +10,13 @@ from typing import TypeGuard
 
 from qlora_dist.data.parse.columns import is_empty, is_image_column
 from qlora_dist.data.parse.images import has_grounding_tags
-from qlora_dist.data.parse.labels import REJECTED_COLUMNS
 from qlora_dist.data.parse.messages import canonical_role, is_message, is_openai_response_item
-from qlora_dist.data.parse.preferences import split_off_last_completion
-from qlora_dist.data.parse.rated import has_rated_completions, pair_best_and_worst
+from qlora_dist.data.parse.preferences import (
+    has_rated_completions,
+    pair_best_and_worst,
+    split_off_last_completion,
+)
+from qlora_dist.data.parse.quality import REJECTED_COLUMNS
 from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
 from qlora_dist.data.parse.values import BadRow, Row, Values, as_json_objects
 from qlora_dist.data.read.json_rows import (

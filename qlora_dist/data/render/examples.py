@@ -1,14 +1,12 @@
-"""Turns a chunk of rows into examples that fit the length limit, and checks that a server would get the same tokens."""
+"""Turns a chunk of rows into examples that fit the length limit."""
 
 import dataclasses
-import datetime
-import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import compress, zip_longest
+from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NotRequired, TypedDict
+from typing import Any, ClassVar, NotRequired, TypedDict
 
 import numpy as np
 import xxhash
@@ -19,7 +17,7 @@ from qlora_dist.data.images import ImageIndex, ImageInfo, ImageReadOptions
 from qlora_dist.data.kinds import ExampleKind
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
-from qlora_dist.data.parse.rated import TiedRow
+from qlora_dist.data.parse.preferences import TiedRow
 from qlora_dist.data.parse.unread import ColumnAuditor
 from qlora_dist.data.parse.values import BadRow, Row
 from qlora_dist.data.render.prompt_format import (
@@ -27,14 +25,9 @@ from qlora_dist.data.render.prompt_format import (
     collapse_varied_defaults,
     refuse_images_outside_chat,
 )
-from qlora_dist.data.render.template import with_fixed_date, without_spaces
+from qlora_dist.data.render.template import without_spaces
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer, TokenizedTexts, read_pretokenized_row
 from qlora_dist.errors import InputError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-logger = logging.getLogger(__name__)
 
 _MAX_TOKENIZER_CASES = 6  # for each source
 _MAX_CASE_CHARACTERS = 500_000
@@ -430,90 +423,6 @@ def merge_tokenizer_cases(specimens: list[TokenizerTestCase]) -> list[TokenizerT
     """Keeps the best few test cases of a source's chunks. Of two that are alike, the earlier stays."""
     by_priority = {it["priority"]: it for it in reversed(specimens)}
     return [by_priority[priority] for priority in sorted(by_priority, reverse=True)[:_MAX_TOKENIZER_CASES]]
-
-
-def check_saved_tokenizer(
-    folder: Path,
-    specimens: list[TokenizerTestCase],
-    trained_with: "PreTrainedTokenizerBase",
-    date: datetime.date,
-    *,
-    trust_remote_code: bool,
-) -> str | None:
-    """Checks that the saved tokenizer and template give the trained ids, and returns a mismatch in words.
-
-    It logs the outcome and never raises, so it cannot cost a run its result.
-    """
-    if not specimens:
-        logger.info("The data has no text that the saved tokenizer could be checked on.")
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        vocabulary = SpanTokenizer(trained_with)
-        difference = next(
-            filter(None, (_tokenization_mismatch(it, saved, vocabulary, date) for it in specimens)), None
-        )
-    except Exception as error:
-        difference = f"using it fails with {type(error).__name__}: {error}"
-    if difference is None:
-        logger.info(
-            f"The saved tokenizer gives the ids that were trained on, in {len(specimens)} example(s)."
-        )
-        return None
-    mismatch = (
-        f"The tokenizer in {folder} does not give the ids that were trained on: {difference}. "
-        "The trained weights are whole, but a server that uses this tokenizer will prompt them in another way."
-    )
-    logger.warning(mismatch)
-    return mismatch
-
-
-def _tokenization_mismatch(
-    specimen: TokenizerTestCase,
-    saved: "PreTrainedTokenizerBase",
-    vocabulary: SpanTokenizer,
-    date: datetime.date,
-) -> str | None:
-    text, trained = specimen["text"], specimen["ids"]
-    bare = text.removeprefix(vocabulary.bos) if vocabulary.adds_bos else text
-    # A template spells out BOS, as some plain text does. For all other text, a server has the tokenizer add it.
-    adds_own = "request" not in specimen and vocabulary.with_bos(bare) == text
-    served = saved(bare if adds_own else text, add_special_tokens=adds_own, verbose=False)["input_ids"]
-    if adds_own and served[len(trained) :] == [saved.eos_token_id]:
-        served.pop()  # a tokenizer may add an EOS of its own
-    # In training no token spans the start of an answer. A server, given the whole text, cannot know of that.
-    if served not in (trained, _encode_unsplit(text, vocabulary)):
-        return f"in an example, {_describe_token_mismatch(trained, served, vocabulary, saved)}"
-
-    request = specimen.get("request")
-    if not request:
-        return None
-    template = with_fixed_date(saved.get_chat_template(tools=request["tools"]), date)
-    served = saved.apply_chat_template(
-        **request, chat_template=template, add_generation_prompt=True, return_dict=False
-    )
-    prompt = _encode_unsplit(text[: specimen["prompt_length"]], vocabulary)
-    return (
-        None
-        if served == prompt
-        else f"in a prompt, {_describe_token_mismatch(prompt, served, vocabulary, saved)}"
-    )
-
-
-def _encode_unsplit(text: str, vocabulary: SpanTokenizer) -> list[int]:
-    return vocabulary.encode([RenderedText(text, [], [])]).ids.tolist()
-
-
-def _describe_token_mismatch(
-    trained: list[int], served: list[int], vocabulary: SpanTokenizer, saved: "PreTrainedTokenizerBase"
-) -> str:
-    place = next(n for n, (ours, theirs) in enumerate(zip_longest(trained, served)) if ours != theirs)
-    return (
-        f"from token {place + 1} on, training had {vocabulary.ids_to_tokens(trained[place : place + 4])}, "
-        f"and it gives {saved.convert_ids_to_tokens(served[place : place + 4])}"
-    )
 
 
 def _is_plain_json(value: object) -> bool:

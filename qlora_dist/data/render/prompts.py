@@ -1,5 +1,6 @@
-"""Turns rows into prompts to sample from, each with what its rewards get of the row."""
+"""Turns rows into prompts to sample from, with what their rewards get; or into a mix of prompts and examples."""
 
+import dataclasses
 import json
 from collections import Counter
 from contextlib import suppress
@@ -11,13 +12,13 @@ import xxhash
 
 from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE, PromptRecord
 from qlora_dist.data.file_plan import FilePlan
-from qlora_dist.data.parse.columns import ColumnUsage, is_metadata_name
-from qlora_dist.data.parse.conversation import cell_messages, row_has_messages
+from qlora_dist.data.parse.columns import ColumnUsage, is_empty, is_metadata_name
+from qlora_dist.data.parse.conversation import cell_messages, read_conversation, row_has_messages
 from qlora_dist.data.parse.images import IMAGE_MARKER, without_embedded_files
 from qlora_dist.data.parse.messages import canonical_role
 from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS, checked_answer
 from qlora_dist.data.parse.unread import ColumnAuditor, refuse_media_columns
-from qlora_dist.data.parse.values import BadRow, column_key
+from qlora_dist.data.parse.values import BadRow, Row, column_key
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizedChunk, pick_tokenizer_cases
 from qlora_dist.data.render.prompt_format import collapse_varied_defaults
 from qlora_dist.data.render.template import Tools
@@ -203,3 +204,53 @@ def _ends_in_assistant(messages: list[dict[str, object]] | None) -> bool:
     return bool(
         messages and canonical_role(str(messages[-1].get("role", messages[-1].get("from")))) == "assistant"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedRowTokenizer(PromptTokenizer):
+    """Turns a row with an answer into sft's example, and any other into a prompt. A chunk's prompts come last."""
+
+    def __call__(self, chunk: RowChunk) -> TokenizedChunk:
+        is_answered = np.array([self._has_answer(row, chunk.plan) for row in chunk.rows], bool)
+        parts, counts, stored = [], Counter[str](), 0
+        for convert, chosen in (
+            (RowTokenizer.__call__, is_answered),
+            (PromptTokenizer.__call__, ~is_answered),
+        ):
+            if len(positions := np.flatnonzero(chosen)):
+                part = convert(self, dataclasses.replace(chunk, rows=[chunk.rows[it] for it in positions]))
+                part.index["row"] = positions[part.index["row"]]
+                part.index["start"] += stored
+                stored += len(part.ids)
+                counts.update(part.counts)
+                parts.append(part)
+        index = np.concatenate([it.index for it in parts])
+        if chunk.plan.shape.kind == "plain text":
+            # The pieces of one long document may then be held out apart.
+            index["first_prompt"] = index["last_prompt"] = index["digest"]
+        return TokenizedChunk(
+            np.concatenate([it.ids for it in parts]),
+            np.concatenate([it.mask for it in parts]),
+            index,
+            counts,
+            [bad for it in parts for bad in it.bad_rows],
+        )
+
+    def _has_answer(self, row: Row, plan: FilePlan) -> bool:
+        """Text counts as one. Of a preference pair, only the prompt is read."""
+        shape = plan.shape
+        if isinstance(row.values, BadRow) or plan.preferences:
+            return False
+        usage = ColumnUsage(row.values, self.formatter.format.hints.ignored)
+        if shape.kind != "conversation":
+            return not (shape.answer and is_empty(usage.get(shape.answer)))
+        try:
+            conversation = read_conversation(usage, shape, None, "", drops_system=False)
+        except (BadRow, KeyError):  # It is refused when it is read, by its line.
+            return True
+        return conversation.messages[-1]["role"] == "assistant"
+
+    def _default_overlong_policy(self, plan: FilePlan, tokens: TokenizedTexts) -> str:
+        """No answer is learned here, so one that loses its end teaches nothing wrong."""
+        policy = super()._default_overlong_policy(plan, tokens)
+        return "truncate" if policy == "whole_answers" else policy

@@ -8,9 +8,8 @@ import pytest
 
 from qlora_dist import InputError
 from qlora_dist.config.parser import settings_from_keywords
-from qlora_dist.data.describe import decode_supervised_spans
 from qlora_dist.data.prepare import prepare_data
-from qlora_dist.data.summary import dataset_warnings
+from qlora_dist.data.summary import dataset_warnings, decode_supervised_spans
 from tests import tiny
 from tests.data.runs import advised
 from tests.ranks import command

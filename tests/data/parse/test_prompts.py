@@ -6,7 +6,7 @@ import pytest
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.parser import parse_settings
-from qlora_dist.data.file_plan import read_prompts
+from qlora_dist.data.generated_rows import read_prompts
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.errors import InputError
 from qlora_dist.eval.prompts import read_eval_prompts

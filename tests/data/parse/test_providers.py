@@ -5,7 +5,7 @@ import json
 import pytest
 
 from qlora_dist.config.data import DataSettings
-from qlora_dist.data.file_plan import read_prompts
+from qlora_dist.data.generated_rows import read_prompts
 from qlora_dist.data.read.files import normalize_row_layout
 from qlora_dist.errors import InputError
 from tests.data.runs import PARAMETERS, TOOLS, assistant, call, result, trl_template, user

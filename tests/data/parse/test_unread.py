@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.config.flags import split_comma_list
-from qlora_dist.data.file_plan import read_prompts
 from qlora_dist.data.framing import source_formats
+from qlora_dist.data.generated_rows import read_prompts
 from qlora_dist.data.parse.shapes import ColumnHints
 from qlora_dist.data.summary import dataset_warnings
 from qlora_dist.errors import InputError

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qlora_dist.config.data import DataSettings
-from qlora_dist.data.file_plan import read_prompts
+from qlora_dist.data.generated_rows import read_prompts
 from qlora_dist.data.parse.shapes import RowSchema
 from qlora_dist.data.render.prompt_format import PromptFormat, PromptRenderer
 from qlora_dist.data.render.tokens import SpanTokenizer

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from qlora_dist.data.framing import chat_templates_to_save
-from qlora_dist.data.render.examples import check_saved_tokenizer
+from qlora_dist.data.framing import chat_templates_to_save, check_saved_tokenizer
 from qlora_dist.models.save import save_tokenizer
 from tests.data.runs import DATE, TOOLS, assistant, call, llama_like_tokenizer, result, user
 from tests.ranks import train
