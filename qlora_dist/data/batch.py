@@ -4,6 +4,7 @@ import bisect
 import heapq
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -98,7 +99,7 @@ def common_prefix_length(sequences: Sequence[np.ndarray]) -> int:
 def median_prefix_length(sequences: Sequence[np.ndarray]) -> int:
     """How many leading tokens the median sequence shares with its neighbour, if that is worth sharing."""
     _, overlaps = sort_by_prefix(sequences)
-    median = sorted(overlaps)[len(overlaps) // 2]
+    median = statistics.median_high(overlaps)
     return median if median >= MIN_SHARED_PREFIX else 0
 
 

@@ -105,19 +105,17 @@ def find_or_build_cache(root: Path, key: str, build: Callable[[Path], None]) -> 
         root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(root / f"{key}.lock")
         try:
-            lock.acquire(timeout=0)
+            held = lock.acquire(timeout=0)
         except Timeout:
             logger.info("Waiting for another process to tokenise the same data.")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             if damaged := _damaged_files(entry):
                 if entry.exists():
                     logger.warning(
                         f"The token cache in {entry} is damaged ({', '.join(damaged)}), and is rebuilt."
                     )
                 _build_cache_atomically(entry, build)
-        finally:
-            lock.release()
     except OSError as error:
         raise InputError(
             f"The token cache in {root} cannot be written: {error}",
@@ -252,6 +250,11 @@ class TokenizedDataset:
 def dataset_fingerprint(index: np.ndarray) -> str:
     """Hashes the tokens and loss masks of a split's examples, in order."""
     return hashlib.sha256(index["digest"].astype("<u8").tobytes()).hexdigest()[:32]
+
+
+def first_of_each_row(index: np.ndarray) -> np.ndarray:
+    """Returns the place in an index of each row's first example."""
+    return np.unique(index["source"].astype(np.int64) << 40 | index["row"], return_index=True)[1]
 
 
 class ImageStore(Mapping[int, ImageInfo]):

@@ -38,7 +38,7 @@ from qlora_dist.data.parse.shapes import (
     detect_schema,
     infer_index_bases,
 )
-from qlora_dist.data.parse.values import BadRow, Row, column_key
+from qlora_dist.data.parse.values import BadRow, Row, by_column_key, column_key
 from qlora_dist.data.read.files import read_rows, row_location
 from qlora_dist.data.read.json_rows import suggest_record_path
 from qlora_dist.data.read.streams import ReadOptions
@@ -75,7 +75,6 @@ class FilePlan:
     style: str
     columns: tuple[str, ...]  # of the first rows, and those that `--prompt_column` names in later ones
     label_is_class: bool  # see `is_class_label`
-    ignore_columns: tuple[str, ...]
     preferences: PreferenceColumns | None = None
     ignorable_columns: tuple[str, ...] = ()  # by the first rows, nothing is lost with these
     first_numbers: tuple[tuple[str, str], ...] = ()  # the first row's numeric columns, to see which vary
@@ -93,7 +92,7 @@ def text_columns(
     shape: RowSchema, preferences: PreferenceColumns | None, columns: Iterable[str]
 ) -> list[str]:
     """Returns the columns that may hold an image's place, the prompt's first. Plain text and ids have none."""
-    if shape.kind in ("plain text", "token ids"):
+    if not shape.has_prompt:
         return []
     answers = (shape.answer, preferences.rejected if preferences else None)
     extra = ["input"] if shape.kind == "Alpaca" else []
@@ -159,7 +158,6 @@ def plan_file(
     if not rows:
         raise InputError(f"{path} has no rows.", "Fill it, or leave it out.")
     hints = formatter.format.hints
-    ignored = tuple(formatter.format.ignore_columns)
     columns = list(dict.fromkeys(name for values in readable for name in values))
     columns += find_late_prompt_columns(read_rows(path, options), columns, hints)
     if not needs_answer and PreferenceColumns.detect(columns, PreferenceFlags(), hints):
@@ -177,14 +175,15 @@ def plan_file(
             raise AmbiguousColumnsError(
                 f"{path}: {bad.cause}", bad.fix, "To learn from both, run dpo or kto."
             )
-        without = f" without {list(ignored)}, which --ignore_columns names" if ignored else ""
+        ignored = formatter.format.ignore_columns
+        without = f" without {ignored}, which --ignore_columns names" if ignored else ""
         raise AmbiguousColumnsError(
             f"{path} has the columns {abbreviate_columns(columns)}, which match no known shape{without}."
             + "".join(f" None is called {name!r}." for name in _missing_flag_columns(hints, columns)),
             suggest_record_path(readable[0], options, SCHEMA_FIX),
         )
     shape = shapes.most_common(1)[0][0]
-    sample = [{column_key(name): value for name, value in values.items()} for values in readable]
+    sample = list(map(by_column_key, readable))
     if shape.joins and all(is_empty(row.get(shape.answer or shape.main)) for row in sample):
         # Files that hold several tasks keep an empty column for the other tasks' answers.
         other = detect_schema([it for it in columns if column_key(it) != shape.answer], hints)
@@ -204,7 +203,7 @@ def plan_file(
     ]
     ignorable += ["label"] * (is_class and label_determines_answer(sample, shape.answer))
     return FilePlan(
-        shape, style, tuple(columns), is_class, ignored, None, tuple(ignorable), _numeric_columns(readable[0])
+        shape, style, tuple(columns), is_class, None, tuple(ignorable), _numeric_columns(readable[0])
     )
 
 
@@ -257,7 +256,7 @@ def _options_with_answers(
 ) -> Iterator[tuple[MultipleChoiceOptions, object]]:
     for row in rows:
         with suppress(BadRow):  # It is refused when it is read, by its line.
-            usage = ColumnUsage({} if isinstance(row.values, BadRow) else row.values, hints.ignored)
+            usage = ColumnUsage(row.checked_values(), hints.ignored)
             if options := find_options(usage, shape):
                 yield options, usage.get(shape.answer or "")
 
@@ -306,19 +305,15 @@ def _plan_preference_file(
     sample = []
     for row in rows:
         with suppress(BadRow):  # It is refused when it is read, by its line.
-            sample += [
-                {column_key(name): it for name, it in side.row.items()}
-                for side in preferences.split_sides(row)
-            ]
+            sample += [by_column_key(side.row) for side in preferences.split_sides(row)]
     style = formatter.choose_style(preferences.shape, sample)
     is_one_text = preferences.prompt is None and not any(
         row_has_messages(it, preferences.shape) for it in sample
     )
     if is_one_text and formatter.format.prompt_template == "auto":
         style = "raw"  # Where two whole texts part is no end of a turn.
-    ignored = tuple(formatter.format.ignore_columns)
     return FilePlan(
-        preferences.shape, style, tuple(columns), False, ignored, preferences, (), _numeric_columns(rows[0])
+        preferences.shape, style, tuple(columns), False, preferences, (), _numeric_columns(rows[0])
     )
 
 
@@ -355,7 +350,7 @@ def inapplicable_flags(settings: DataSettings, plans: Collection[FilePlan]) -> d
                     "Name the prompt and its answers, each by its flag, and leave out the flags of other shapes.",
                 )
 
-    styles = {plan.style for plan in plans if plan.shape.kind not in ("plain text", "token ids")}
+    styles = {plan.style for plan in plans if plan.shape.has_prompt}
     kinds = " and ".join(sorted({shape.kind for shape in shapes}))
     for flag, applies, needs in (
         ("response_template", bool(texts), "plain text"),

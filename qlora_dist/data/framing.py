@@ -23,7 +23,7 @@ from qlora_dist.data.parse.shapes import RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow, column_key
 from qlora_dist.data.render.examples import TokenizerTestCase
 from qlora_dist.data.render.prompt_format import Prompt, PromptDefaults, PromptFormat, PromptRenderer
-from qlora_dist.data.render.template import Templates, probe_text, with_fixed_date
+from qlora_dist.data.render.template import Templates, probe_text, unused_template_kwargs, with_fixed_date
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 
 if TYPE_CHECKING:
@@ -208,11 +208,6 @@ def defaults_not_overridden(
     unread = unused_template_kwargs(variables, templates)
     read = {name: value for name, value in variables.items() if name not in unread}
     return kept | ({"chat_template_kwargs": read} if read else {})
-
-
-def unused_template_kwargs(names: Collection[str], templates: Templates) -> list[str]:
-    text = " ".join(templates.values()) if isinstance(templates, dict) else templates or ""
-    return [name for name in names if not re.search(rf"\b{re.escape(name)}\b", text)]
 
 
 def adapt_formats_to_columns(defaults: PromptDefaults, columns: Collection[str]) -> dict[str, str]:

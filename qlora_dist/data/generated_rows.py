@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from qlora_dist.config.data import FILE_READING_FLAGS, DataSettings, parse_dataset_specs, unescape_newlines
+from qlora_dist.config.data import FILE_READING_FLAGS, DataSettings, parse_dataset_specs
 from qlora_dist.data.file_plan import (
     abbreviate_columns,
     build_read_options,
@@ -108,23 +108,21 @@ def read_prompts(
         _check_prompt_columns_exist(source, options, hints)
         for path, row in source.rows(options):
             try:
-                if isinstance(row.values, BadRow):
-                    raise row.values
-                pair = PreferenceColumns.detect(row.values, PreferenceFlags(), hints)
-                shape = pair.shape if pair else detect_schema(row.values, hints, needs_answer=False)
+                marked = values = row.checked_values()
+                pair = PreferenceColumns.detect(values, PreferenceFlags(), hints)
+                shape = pair.shape if pair else detect_schema(values, hints, needs_answer=False)
                 if shape is None:
                     raise BadRow(
-                        f"None of the columns {abbreviate_columns(list(row.values))} is a prompt.",
-                        suggest_record_path(row.values, options, SCHEMA_FIX),
+                        f"None of the columns {abbreviate_columns(list(values))} is a prompt.",
+                        suggest_record_path(values, options, SCHEMA_FIX),
                     )
-                marked = row.values
                 if image_index and (texts := text_columns(shape, pair, marked)):
                     folder = image_base_folder(path, settings)
                     marked = image_index.mark_row_images(marked, texts, hints.ignored, folder)
                 check_prompt_is_complete(marked, shape, hints)
             except BadRow as bad:
                 raise bad.with_location(row_location(path, row.number)) from None
-            yield PromptRow(marked, row.values)
+            yield PromptRow(marked, values)
 
 
 def _check_prompt_columns_exist(source: DataSource, options: ReadOptions, hints: ColumnHints) -> None:
@@ -151,10 +149,7 @@ def training_prompt(
     if style != "chat":
         return None
     values.pop(shape.answer or "", None)
-    given = renderer.format.input_separator
-    given = renderer.format.inherited.get("input_separator") if given is None else given
-    separator = "\n\n" if given is None else unescape_newlines(given)
-    conversation = read_conversation(values, shape, None, separator, drops_system=False)
+    conversation = read_conversation(values, shape, None, renderer.format.separator, drops_system=False)
     messages = [
         {"role": it["role"], **it, "content": _with_image_parts(it["content"], image_index)}
         for it in conversation.messages
@@ -231,9 +226,8 @@ def expected_answer(
             for base in ((0, 1) if is_open else (shape.index_base,))
         )
         if parts and all(it == parts for it in others) and parts[0].text == renderer.prompt_text(prompt).text:
-            start, text = len(parts[0].text), parts[0].text + parts[1]
             tokens = renderer.vocabulary.encode(
-                [RenderedText(text, [(start, len(text))], [start])], image_index
+                [RenderedText.of_answer(parts[0].text, parts[1])], image_index
             )
             ids = tokens.ids[tokens.mask].tolist()
             end = next((at for at, it in enumerate(ids) if it in renderer.format.stop_token_ids), None)

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from qlora_dist.config.choices import ChoicesFlag
+from qlora_dist.data.cache import first_of_each_row
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.images import insert_image_markers
 from qlora_dist.data.parse.shapes import CLASS_LABEL_COLUMNS
 from qlora_dist.data.parse.values import BadRow, Row, column_key
 from qlora_dist.data.render.choices import Choices, answers_are_letters, find_choice, label_key, read_label
-from qlora_dist.data.source_plan import SourcePlan
+from qlora_dist.data.source_plan import SourcePlan, uses_chat_template
 from qlora_dist.data.summary import list_labels
 from qlora_dist.errors import InputError
 
@@ -55,7 +56,7 @@ class DatasetLabels:
             if asked:
                 _require_answers(plan)
             own = []
-            for path, row in plan.source.rows(plan.options):
+            for path, row in plan.rows():
                 label = _label_of(plan, path, row)
                 lacking = _MORE_THAN_TEXT if label is None else _NO_LABEL
                 own.append(places.setdefault(label, len(places)) if label else lacking)
@@ -71,9 +72,7 @@ class DatasetLabels:
         """Yields a source's rows, with each answer spelled as its choice. One that is none makes a bad row."""
         plan = self.plans[source]
         # The file may have grown since, which is refused once it is read.
-        for (path, row), place in zip(
-            plan.source.rows(plan.options), self.rows[source].tolist(), strict=False
-        ):
+        for (path, row), place in zip(plan.rows(), self.rows[source].tolist(), strict=False):
             try:
                 if self.choices and place != _NO_LABEL:
                     row = self._as_choice(self.choices, plan, path, row, place)
@@ -112,8 +111,8 @@ class DatasetLabels:
     def _count(self, indexes: Sequence[np.ndarray], names: Sequence[str]) -> Counter[str]:
         counts: Counter[str] = Counter()
         for index in indexes:
-            firsts = np.unique(index["source"].astype(np.int64) << 40 | index["row"], return_index=True)[1]
-            counts.update(names[it] for it in self._places(index[firsts]).tolist() if it >= 0)
+            places = self._places(index[first_of_each_row(index)])
+            counts.update(names[it] for it in places.tolist() if it >= 0)
         return counts
 
     def _training_answers(self) -> Counter[str]:
@@ -130,15 +129,14 @@ class DatasetLabels:
 
     def _trim(self, label: str) -> str:
         """Many chat templates trim an answer. Elsewhere its space may be all that parts a label from its prompt."""
-        is_chat = any(file.style == "chat" for plan in self.plans for file in plan.files.values())
-        return label.strip() if is_chat else label
+        return label.strip() if any(map(uses_chat_template, self.plans)) else label
 
     def resolve_choices(self, asked: ChoicesFlag) -> Choices:
         if asked.column:
             answered = (
                 (_usage_of(plan, path, row), plan.files[path].shape, self.spellings[place])
                 for plan, places in zip(self.plans, self.rows, strict=True)
-                for (path, row), place in zip(plan.source.rows(plan.options), places.tolist(), strict=False)
+                for (path, row), place in zip(plan.rows(), places.tolist(), strict=False)
                 if place >= 0
             )
             are_letters = answers_are_letters(asked.column, islice(answered, _ROWS_ASKED_FOR_LETTERS))
@@ -166,9 +164,7 @@ class DatasetLabels:
             )
         assert not isinstance(row.values, BadRow)
         label, shape = self.spellings[place], plan.files[path].shape
-        allowed = choices.of_row(
-            ColumnUsage(row.values, plan.converter.formatter.format.hints.ignored), shape
-        )
+        allowed = choices.of_row(ColumnUsage(row.values, plan.hints.ignored), shape)
         if (choice := find_choice(label, allowed)) is None:
             raise self._unknown_label(label, allowed)
         if choice == label:
@@ -193,7 +189,7 @@ class DatasetLabels:
 
 def _require_answers(plan: SourcePlan) -> None:
     for path, file in plan.files.items():
-        if file.shape.kind in ("plain text", "token ids"):
+        if not file.shape.has_prompt:
             raise InputError(
                 f"--choices needs prompts with answers, and {path} holds {file.shape.kind}.",
                 "Name them with --prompt_column and --completion_column, or give --choices none.",
@@ -208,18 +204,16 @@ def _require_answers(plan: SourcePlan) -> None:
 
 def _usage_of(plan: SourcePlan, path: Path, row: Row) -> ColumnUsage:
     """The row as the parsers take it. No image is opened."""
-    if isinstance(values := row.values, BadRow):
-        raise values
-    ignored = plan.converter.formatter.format.hints.ignored
+    values = row.checked_values()
     if plan.converter.image_rules and (texts := plan.files[path].text_columns):
-        values = insert_image_markers(values, texts, ignored, lambda _: "")
-    return ColumnUsage(values, ignored)
+        values = insert_image_markers(values, texts, plan.hints.ignored, lambda _: "")
+    return ColumnUsage(values, plan.hints.ignored)
 
 
 def _label_of(plan: SourcePlan, path: Path, row: Row) -> str | None:
     file = plan.files[path]
     with suppress(BadRow):  # It is refused when it is tokenised, by its line.
-        return read_label(plan.converter.formatter, _usage_of(plan, path, row), file.shape, file.style)
+        return read_label(plan.formatter, _usage_of(plan, path, row), file.shape, file.style)
     return ""
 
 

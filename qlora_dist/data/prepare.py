@@ -26,13 +26,7 @@ from qlora_dist.data.cache import (
     file_digest,
     find_or_build_cache,
 )
-from qlora_dist.data.file_plan import image_base_folder
-from qlora_dist.data.framing import (
-    TrainedRowFormat,
-    adapt_formats_to_columns,
-    defaults_not_overridden,
-    unused_template_kwargs,
-)
+from qlora_dist.data.framing import TrainedRowFormat, adapt_formats_to_columns, defaults_not_overridden
 from qlora_dist.data.images import (
     ImageFileResolver,
     ImageIndex,
@@ -47,7 +41,7 @@ from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.sources import DataSource, find_eval_splits, report_skipped_files, resolve_source
 from qlora_dist.data.render.choices import Choices, with_choices_column
-from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizerTestCase
+from qlora_dist.data.render.examples import RowTokenizer, TokenizerTestCase
 from qlora_dist.data.render.prompt_format import (
     SHARED_DEFAULTS_KEY,
     Prompt,
@@ -56,12 +50,14 @@ from qlora_dist.data.render.prompt_format import (
     PromptRenderer,
 )
 from qlora_dist.data.render.prompts import MixedRowTokenizer, PromptTokenizer, RolloutOptions
+from qlora_dist.data.render.template import unused_template_kwargs
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.data.source_plan import (
     SourcePlan,
     SourcePlanner,
     first_rows_have_images,
     trained_source_formats,
+    uses_chat_template,
 )
 from qlora_dist.data.summary import dataset_warnings, summarise_dataset, summarise_images
 from qlora_dist.data.tokenize import CACHE_RECORD_FILE, TokenCacheBuilder, check_dropped_rows
@@ -179,7 +175,7 @@ class DataPipeline:
             for row in given
             for inner in read_rows(path, dataclasses.replace(plan.options, in_memory_rows=[row]))
         ]
-        chunk = plan.converter(RowChunk(plan.files[path], flat, image_base_folder(path, self.settings)))
+        chunk = plan.converter(plan.chunk(path, flat))
         if chunk.bad_rows:
             index, bad = chunk.bad_rows[0]
             raise InputError(f"rows[{index}]: {bad.cause}", bad.fix)
@@ -201,9 +197,7 @@ class DataPipeline:
         """Tokenises a prompt in memory, with its images. A refusal calls it `name`."""
         index = ImageIndex(image_rules(self.processor, self.settings)) if self.processor else None
         try:
-            row: Any = as_read_from_json(0, {"prompt": prompt}).values
-            if isinstance(row, BadRow):
-                raise row
+            row: Any = as_read_from_json(0, {"prompt": prompt}).checked_values()
             row = index.mark_row_images(row, ["prompt"], (), Path.cwd()) if index else row
             ids = prompt_format.encode_prompt(self.tokenizer, row["prompt"], index)
         except BadRow as error:
@@ -269,7 +263,7 @@ def prepare_data(
     if planner.settings.chat_template != settings.chat_template:
         logger.info("The tokenizer's chat template knows no images, so the processor's is used.")
     chat = next((plan for plan in plans if settings.chat_template or uses_chat_template(plan)), None)
-    if chat and not pipeline.kind.is_scored and (added := chat.converter.formatter.chat.added_end_of_turn()):
+    if chat and not pipeline.kind.is_scored and (added := chat.formatter.chat.added_end_of_turn()):
         logger.info(f"The chat template does not end the last answer, so {added} is added.")
 
     build = TokenCacheBuilder(
@@ -336,9 +330,9 @@ def _trained_prompt_format(
     specimens: list[TokenizerTestCase],
 ) -> PromptFormat:
     """The prompt format that a run stores. A prompt that comes alone is formatted as the first source's are."""
-    formatter = plans[0].converter.formatter
+    formatter = plans[0].formatter
     shared = {} if plans[0].settings.has_legacy_rules else _shared_prompt_defaults(counts)
-    if any(plan.converter.formatter.format.system_prompt is not None for plan in plans):
+    if any(plan.formatter.format.system_prompt is not None for plan in plans):
         shared.pop("system_prompt", None)  # The flag has it.
     return dataclasses.replace(
         formatter.format,
@@ -369,7 +363,7 @@ def _inherited_formats(
 
 def _is_pretemplated(plan: SourcePlan, specimens: list[TokenizerTestCase]) -> bool:
     """Whether a source's prompts are joined as they are, being templated already or whole texts."""
-    formatter = plan.converter.formatter
+    formatter = plan.formatter
     files = [file for file in plan.files.values() if file.style == "raw" and file.shape.answer]
     if any(file.preferences and file.preferences.prompt is None for file in files):
         return True
@@ -394,7 +388,7 @@ def _shared_prompt_defaults(counts: Sequence[Mapping[str, int]]) -> PromptDefaul
 
 
 def _check_template_kwargs(plan: SourcePlan) -> None:
-    templates = plan.converter.formatter.format.chat_template
+    templates = plan.formatter.format.chat_template
     if (
         uses_chat_template(plan)
         and templates
@@ -443,15 +437,11 @@ def _find_sources(settings: DataSettings) -> tuple[list[DataSource], list[DataSo
     return training, find_eval_splits(training) if settings.eval_fraction is None else []
 
 
-def uses_chat_template(plan: SourcePlan) -> bool:
-    return any(file.style == "chat" for file in plan.files.values())
-
-
 def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], rollouts: object) -> str:
     """Hashes all that the tokens depend on: no path, and the date only if the template prints one."""
 
     def inputs(plan: SourcePlan) -> list[object]:
-        source, formatter = plan.source, plan.converter.formatter
+        source, formatter = plan.source, plan.formatter
         return [
             [(digests[path], path.suffixes[-2:], plan.files[path]) for path in source.files],
             (source.bounds, source.sheet, source.class_names, source.spec.limit, source.spec.weight),

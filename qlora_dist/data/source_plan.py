@@ -32,6 +32,7 @@ from qlora_dist.data.parse.conversation import SYSTEM_COLUMNS
 from qlora_dist.data.parse.images import insert_image_markers
 from qlora_dist.data.parse.messages import ROLE_FIX, canonical_role
 from qlora_dist.data.parse.preferences import PreferenceFlags
+from qlora_dist.data.parse.shapes import ColumnHints
 from qlora_dist.data.parse.unread import column_counts
 from qlora_dist.data.parse.values import BadRow, Row, Values, column_key
 from qlora_dist.data.read.files import find_speakers
@@ -39,6 +40,7 @@ from qlora_dist.data.read.json_rows import candidate_record_paths
 from qlora_dist.data.read.sources import DataSource, split_sheets
 from qlora_dist.data.read.streams import ReadOptions
 from qlora_dist.data.render.examples import RowChunk, RowTokenizer
+from qlora_dist.data.render.prompt_format import PromptRenderer
 from qlora_dist.errors import InputError, UnfitFlag
 
 logger = logging.getLogger(__name__)
@@ -72,6 +74,20 @@ class SourcePlan:
     options: ReadOptions
     converter: RowTokenizer
     files: dict[Path, FilePlan]
+
+    @property
+    def formatter(self) -> PromptRenderer:
+        return self.converter.formatter
+
+    @property
+    def hints(self) -> ColumnHints:
+        return self.formatter.format.hints
+
+    def rows(self) -> Iterator[tuple[Path, Row]]:
+        return self.source.rows(self.options)
+
+    def chunk(self, path: Path, rows: list[Row]) -> RowChunk:
+        return RowChunk(self.files[path], rows, image_base_folder(path, self.settings))
 
     def inapplicable_flags(self) -> dict[str, UnfitFlag]:
         """Returns the error of each flag that none of the source's files would obey."""
@@ -150,10 +166,10 @@ class SourcePlanner:
     def plan_with_flags(self, source: DataSource, flags: Flags) -> SourcePlan:
         """Plans a source with `flags` in place of the run's."""
         plan = self.plan_without_files(source, flags)
-        formatter, preferences = plan.converter.formatter, _preference_flags(plan.settings, plan.converter)
+        preferences = _preference_flags(plan.settings, plan.converter)
         for path in source.files:
             plan.files[path] = plan_file(
-                path, plan.options, formatter, preferences, needs_answer=plan.converter.needs_answer
+                path, plan.options, plan.formatter, preferences, needs_answer=plan.converter.needs_answer
             )
         return plan
 
@@ -175,6 +191,10 @@ def _preference_flags(settings: DataSettings, converter: RowTokenizer) -> Prefer
     return PreferenceFlags(*named, converter.kind) if converter.kind.compares_answers else None
 
 
+def uses_chat_template(plan: SourcePlan) -> bool:
+    return any(file.style == "chat" for file in plan.files.values())
+
+
 def first_rows_have_images(plan: SourcePlan) -> bool:
     """Whether any of the source's first rows names an image. None is opened."""
     named: list[object] = []
@@ -183,11 +203,10 @@ def first_rows_have_images(plan: SourcePlan) -> bool:
         named.append(reference)
         return ""
 
-    ignored = plan.converter.formatter.format.hints.ignored
-    for path, row in islice(plan.source.rows(plan.options), _ROWS_LOOKED_AT):
-        if (texts := plan.files[path].text_columns) and not isinstance(row.values, BadRow):
+    for path, row in islice(plan.rows(), _ROWS_LOOKED_AT):
+        if texts := plan.files[path].text_columns:
             with suppress(BadRow):
-                insert_image_markers(row.values, texts, ignored, record_image)
+                insert_image_markers(row.checked_values(), texts, plan.hints.ignored, record_image)
     return bool(named)
 
 
@@ -226,7 +245,7 @@ class FlagAdviser:
         own, opening = [], ""
         if isinstance(error, AmbiguousColumnsError):
             own, opening = [FlagSuggestion(*it) for it in error.suggestions], error.opening
-        guesser = self._column_guesser(rows)
+        guesser = ColumnRoleGuesser(rows, self._plan.hints)
         if not own and guesser.may_lack_header() and (lines := self._suggest_column_names(rows)):
             headed = (
                 FlagSuggestion(f"If line 1 is the header, and {it.meaning.removeprefix('If ')}", it.flags)
@@ -321,7 +340,7 @@ class FlagAdviser:
             return []
         if self._plan.settings.column_names or not any(names[0] in row for row in renamed):  # It is no table.
             return []
-        suggestions = self._column_guesser(renamed).suggest_without_schema()
+        suggestions = ColumnRoleGuesser(renamed, self._plan.hints).suggest_without_schema()
         return self._working_suggestions(it.with_flags(named) for it in suggestions)
 
     def _suggest_record_paths(self, row: Values) -> list[str]:
@@ -340,7 +359,9 @@ class FlagAdviser:
                 is_text = tried.file.shape.kind == "plain text"
                 suggestions = [] if is_text else self._suggest_for_unread(tried.file, tried.lost, path)
             except InputError:
-                suggestions = list(self._column_guesser(self._sample_values(path)).suggest_without_schema())
+                suggestions = list(
+                    ColumnRoleGuesser(self._sample_values(path), self._plan.hints).suggest_without_schema()
+                )
             # An answer that stands outside the rows is more likely that of them all together.
             suggestions.sort(key=lambda it: it.flags.get("completion_column") in row)
             if lines := self._working_suggestions(it.with_flags(path) for it in suggestions):
@@ -350,7 +371,7 @@ class FlagAdviser:
     def _suggest_for_unread(
         self, plan: FilePlan, lost: Collection[str], flags: Flags
     ) -> list[FlagSuggestion]:
-        guesser = self._column_guesser(self._sample_values(flags))
+        guesser = ColumnRoleGuesser(self._sample_values(flags), self._plan.hints)
         placed = list(
             guesser.suggest_for_unread(plan.shape, plan.style, lost, are_pairs=bool(plan.preferences))
         )
@@ -404,8 +425,7 @@ class FlagAdviser:
         sample = _representative_rows(plan)
         counts: Counter[str] = Counter()
         for path, group in groupby(sample, key=lambda it: it[0]):
-            rows = [row for _, row in group]
-            chunk = plan.converter(RowChunk(plan.files[path], rows, image_base_folder(path, plan.settings)))
+            chunk = plan.converter(plan.chunk(path, [row for _, row in group]))
             counts.update(chunk.counts)
             counts["examples"] += len(chunk.index)
         lost = [name for _, name, _ in _lost_column_counts(+counts, plan)]
@@ -416,9 +436,6 @@ class FlagAdviser:
         """Returns the readable rows of a sample, under further flags."""
         plan = self._planner.plan_without_files(self._plan.source, {**self._plan.flags, **flags})
         return [row.values for _, row in _representative_rows(plan) if not isinstance(row.values, BadRow)]
-
-    def _column_guesser(self, rows: list[Values]) -> ColumnRoleGuesser:
-        return ColumnRoleGuesser(rows, self._plan.converter.formatter.format.hints)
 
 
 def _lost_column_counts(counts: Mapping[str, int], plan: SourcePlan) -> Iterator[tuple[str, str, int]]:
@@ -451,7 +468,7 @@ def _representative_rows(plan: SourcePlan) -> list[tuple[Path, Row]]:
     """Returns the first rows, and each later one with a key, or a kind of value, that none before it had."""
     seen: set[object] = set()
     found = []
-    for number, (path, row) in enumerate(islice(plan.source.rows(plan.options), _ROWS_SURVEYED)):
+    for number, (path, row) in enumerate(islice(plan.rows(), _ROWS_SURVEYED)):
         form = {path, None} if isinstance(row.values, BadRow) else {path, *_row_signature(row.values)}
         if number < _FIRST_ROWS or not form <= seen:
             seen |= form

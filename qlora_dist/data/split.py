@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
+from qlora_dist.data.cache import first_of_each_row
 from qlora_dist.data.labels import DatasetLabels
 from qlora_dist.errors import InputError
 
@@ -25,15 +26,13 @@ def without_duplicates(indexes: list[np.ndarray]) -> list[np.ndarray]:
     return kept
 
 
-def prompt_group_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
+def _prompt_group_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
     """Returns for each example a key that it shares with all those whose rows have the same prompt.
 
     That is a row's first prompt, unless so many conversations open with it that it is only a greeting.
     """
     every = np.concatenate(indexes)
-    firsts = every["first_prompt"][
-        np.unique(every["source"].astype(np.int64) << 40 | every["row"], return_index=True)[1]
-    ]
+    firsts = every["first_prompt"][first_of_each_row(every)]
     openings, counts = np.unique(firsts, return_counts=True)
     greetings = openings[counts > min(len(firsts) / 2, max(len(firsts) / 10, _MOST_ANSWERS_TO_A_PROMPT))]
     return [
@@ -44,7 +43,7 @@ def prompt_group_keys(indexes: list[np.ndarray]) -> list[np.ndarray]:
 
 def count_train_eval_overlap(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:
     """Counts the held-out examples whose prompts are trained on."""
-    keys = prompt_group_keys([*training, *held_out])
+    keys = _prompt_group_keys([*training, *held_out])
     trained, held = np.concatenate(training), np.concatenate(held_out)
     is_asked = np.isin(np.concatenate(keys[len(training) :]), np.concatenate(keys[: len(training)]))
     return int((is_asked | np.isin(held["digest"], trained["digest"])).sum())
@@ -78,7 +77,7 @@ def split_train_eval(
 
 def _pick_eval_prompts(indexes: list[np.ndarray], shares: list[int]) -> list[np.ndarray]:
     """Picks whole prompts in a fixed random order, as long as that brings a source closer to its share."""
-    keys = prompt_group_keys(indexes)
+    keys = _prompt_group_keys(indexes)
     held: list[int] = []
     decided = np.zeros(0, np.uint64)  # by an earlier source
     smallest = (np.inf, 0)
@@ -103,9 +102,9 @@ def split_by_label(
     indexes: list[np.ndarray], fraction: float, labels: DatasetLabels
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Does as `split_train_eval`, with about `fraction` of each label's rows held out."""
-    every, prompts = np.concatenate(indexes), np.concatenate(prompt_group_keys(indexes))
+    every, prompts = np.concatenate(indexes), np.concatenate(_prompt_group_keys(indexes))
     draws = np.concatenate([_stable_random_keys(it["row"], 0) for it in indexes])
-    is_held = pick_stratified(every, labels.strata(every), prompts, draws, fraction)
+    is_held = _pick_stratified(every, labels.strata(every), prompts, draws, fraction)
     if not is_held.any():
         raise InputError(
             f"--eval_fraction {fraction} holds out no row, since each label keeps one to train on, and rows with"
@@ -115,20 +114,20 @@ def split_by_label(
     return [every[~is_held & (every["source"] == it)] for it in range(len(indexes))], every[is_held]
 
 
-def pick_stratified(
+def _pick_stratified(
     index: np.ndarray, labels: np.ndarray, prompts: np.ndarray, draws: np.ndarray, fraction: float
 ) -> np.ndarray:
     """Says which examples are held out, given each one's label, prompt key and random number.
 
     Rows with one prompt stay together, and every label keeps a row to train on.
     """
-    firsts = np.unique(index["source"].astype(np.int64) << 40 | index["row"], return_index=True)[1]
+    firsts = first_of_each_row(index)
     firsts = firsts[np.argsort(draws[firsts], kind="stable")]
     strata = list(zip(index["source"][firsts].tolist(), labels[firsts].tolist(), strict=True))
     rows_of = defaultdict(list)
     for prompt, stratum in zip(prompts[firsts].tolist(), strata, strict=True):
         rows_of[prompt].append(stratum)
-    lacking = _shares(Counter(strata), fraction)
+    lacking = _stratum_shares(Counter(strata), fraction)
     trained = Counter(label for _, label in strata)
     held = []
     for prompt, rows in rows_of.items():
@@ -144,7 +143,7 @@ def pick_stratified(
     return np.isin(prompts, np.array(held, np.uint64))
 
 
-def _shares(sizes: Counter[tuple[int, int]], fraction: float) -> Counter[tuple[int, int]]:
+def _stratum_shares(sizes: Counter[tuple[int, int]], fraction: float) -> Counter[tuple[int, int]]:
     """Each stratum's rows to hold out, rounded by the largest remainders so that the total is right."""
     shares = Counter({stratum: int(fraction * size) for stratum, size in sizes.items()})
     missing = max(1, round(fraction * sizes.total())) - shares.total()

@@ -165,7 +165,9 @@ def summarise_dataset(
                 ],
                 "unread_warnings": list(
                     dropped_row_warnings(
-                        stored["counts"], own_plans[0].ignore_columns, is_sft=not own_plans[0].preferences
+                        stored["counts"],
+                        plan.formatter.format.ignore_columns,
+                        is_sft=not own_plans[0].preferences,
                     )
                 ),
                 "examples": stored["examples"],
@@ -218,7 +220,7 @@ def _describe_row_format(plan: FilePlan) -> str:
         else [it for it in (shape.main, shape.answer) if it in present]
     )
     columns = ", ".join(" + ".join(plan.prompt_columns) if name == shape.main else name for name in own)
-    if shape.kind in ("plain text", "token ids"):
+    if not shape.has_prompt:
         return f"{shape.kind} ({columns})"
     styles = {"chat": "in the chat template", "raw": "joined as they are", "alpaca": "in Alpaca's form"}
     styles["alpaca_no_preamble"] = "in Alpaca's form with no preamble"

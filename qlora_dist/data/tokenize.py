@@ -211,15 +211,10 @@ class TokenCacheBuilder:
 
         def chunks() -> Iterator[tuple[int, RowChunk]]:
             for number, result in enumerate(results):
-                read = labels.checked_rows(number) if labels else result.plan.source.rows(result.plan.options)
+                read = labels.checked_rows(number) if labels else result.plan.rows()
                 for path, rows in _chunk_rows(read, chunk_rows):
                     origins.append((result, path))
-                    yield (
-                        number,
-                        RowChunk(
-                            result.plan.files[path], rows, image_base_folder(path, result.plan.settings)
-                        ),
-                    )
+                    yield number, result.plan.chunk(path, rows)
 
         size = sum(_bytes_to_read(result.plan.source) for result in results)
         workers = worker_count(size * (_IMAGE_COST if self.shows_images else 1))

@@ -14,12 +14,13 @@ from qlora_dist.checkpoint.format import RUN_RECORD_FILE, RunRecord, read_run_re
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.framing import describe_prompt_defaults, has_saved_defaults, prompt_defaults_of
-from qlora_dist.data.prepare import PreparedData, uses_chat_template
+from qlora_dist.data.prepare import PreparedData
 from qlora_dist.data.render.masks import ChatMaskerFactory
 from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat, PromptRenderer
 from qlora_dist.data.render.template import choose_templates
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.data.retained import RetainedSet
+from qlora_dist.data.source_plan import uses_chat_template
 from qlora_dist.errors import InputError
 from qlora_dist.models.reward_config import choose_pad_token
 from qlora_dist.models.source import (

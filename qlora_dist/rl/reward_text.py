@@ -7,8 +7,9 @@ import numpy as np
 
 from qlora_dist.data.framing import chat_templates_to_save
 from qlora_dist.data.parse.messages import Message
+from qlora_dist.data.parse.values import map_leaves
 from qlora_dist.data.render.prompt_format import PromptFormat
-from qlora_dist.data.render.template import Templates, map_leaves, with_fixed_date
+from qlora_dist.data.render.template import Templates, with_fixed_date
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 from qlora_dist.engine.resolve import InferenceModel
 

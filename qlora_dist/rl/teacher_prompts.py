@@ -14,10 +14,12 @@ from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.data import DataSettings
 from qlora_dist.data.cache import TokenizedDataset
-from qlora_dist.data.framing import prompt_defaults_of, unused_template_kwargs
-from qlora_dist.data.prepare import PreparedData, prepare_data, uses_chat_template
+from qlora_dist.data.framing import prompt_defaults_of
+from qlora_dist.data.prepare import PreparedData, prepare_data
 from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.data.render.prompts import RolloutOptions
+from qlora_dist.data.render.template import unused_template_kwargs
+from qlora_dist.data.source_plan import uses_chat_template
 from qlora_dist.data.summary import elide_middle
 from qlora_dist.engine.resolve import InferenceModel
 from qlora_dist.errors import InputError

@@ -14,8 +14,9 @@ from qlora_dist.data.framing import select_prompt_format, source_formats
 from qlora_dist.data.images import ImageFileResolver, ImageIndex, ImageReadOptions
 from qlora_dist.data.parse.images import ImageReference
 from qlora_dist.data.parse.messages import Message
+from qlora_dist.data.parse.values import map_leaves
 from qlora_dist.data.render.prompt_format import PromptFormat, PromptRenderer
-from qlora_dist.data.render.template import ChatTemplate, Tools, map_leaves
+from qlora_dist.data.render.template import ChatTemplate, Tools
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 from qlora_dist.errors import InputError
 from qlora_dist.vision.processor import LazyImageProcessor

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
+from qlora_dist.data.images import ImageTokenLayout
 from qlora_dist.errors import InputError
 from qlora_dist.models.source import ModelSource
 from qlora_dist.runtime.files import json_bytes
@@ -155,7 +156,7 @@ class LazyImageProcessor:
             )
         )
 
-    def token_layout(self, width: int, height: int) -> tuple[str, int, tuple[int, ...], int, tuple[int, int]]:
+    def token_layout(self, width: int, height: int) -> ImageTokenLayout:
         """Returns the token text, placeholder count, grid, pixel values and margins of an image of this size."""
         self.require_libraries()
         from PIL import Image

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from qlora_dist.data.parse.values import BadRow, column_key
+from qlora_dist.data.parse.values import BadRow, by_column_key, leaves
 
 Fields = dict[str, object]  # the keys of a message, a part or a tool that are yet to be read
 
@@ -205,11 +205,8 @@ def is_image_column(name: str, value: object) -> bool:
 
 def is_image_reference(value: object) -> bool:
     """Tells whether a value, or any within it, is an image's file name or data URL."""
-    if isinstance(value, dict | list):
-        return any(map(is_image_reference, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and (
-        value.startswith("data:image/") or bool(_IMAGE_FILE.search(value[-6:]))
-    )
+    texts = (it for it in leaves(value) if isinstance(it, str))
+    return any(text.startswith("data:image/") or _IMAGE_FILE.search(text[-6:]) for text in texts)
 
 
 def check_not_media(name: str, value: object, place: str) -> None:
@@ -263,9 +260,8 @@ def _is_metadata_value(value: object, kind: str) -> bool:
 
 
 def _has_prose(value: object) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_prose, value.values() if isinstance(value, dict) else value))
-    texts = value.split('"') if isinstance(value, str) else ()  # A table holds an object as JSON text.
+    # A table holds an object as JSON text.
+    texts = (text for it in leaves(value) if isinstance(it, str) for text in it.split('"'))
     return any(len(text.split()) > _MOST_WORDS_IN_METADATA for text in texts)
 
 
@@ -292,7 +288,7 @@ class ColumnUsage(dict[str, object]):
         self, row: Mapping[str, object], ignored: Collection[str] = (), hidden: UnreadKey | None = None
     ) -> None:
         """Wraps a row. `ignored` holds `canonical_name`s. `hidden` leaves out one more key, in one place only."""
-        super().__init__({column_key(name): value for name, value in row.items()})
+        super().__init__(by_column_key(row))
         if len(self) < len(row):
             raise BadRow(
                 f"Some of the columns {list(row)} differ only in letter case or spaces.",

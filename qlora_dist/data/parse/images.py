@@ -1,7 +1,7 @@
 """Finds a row's images and bounding boxes, and leaves a marker in its text for each image."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,16 @@ from qlora_dist.data.parse.columns import (
     snake_case,
 )
 from qlora_dist.data.parse.conversation import cell_messages
-from qlora_dist.data.parse.values import BadRow, as_json_object, as_json_objects, column_key, parse_json
+from qlora_dist.data.parse.messages import CONTENT_KEYS
+from qlora_dist.data.parse.values import (
+    BadRow,
+    as_json_object,
+    as_json_objects,
+    column_key,
+    leaves,
+    map_leaves,
+    parse_json,
+)
 from qlora_dist.errors import InputError
 
 # Between two noncharacters, which Unicode reserves for a program's own use.
@@ -55,7 +64,6 @@ _IMAGE_SOURCE_KEYS = (
     "path",
     "src",
 )
-_CONTENT_KEYS = ("content", "value", "parts")
 # Without a column of images, a mark counts only where LLaVA puts it. Elsewhere it may be a tag of XML.
 _MARK_AT_EDGE = re.compile(rf"\A\s*{_IMAGE_TAG}|\n{_IMAGE_TAG}\s*\Z")
 # Phi's and MMMU's marks, and those of the first Qwen-VL.
@@ -141,12 +149,10 @@ def without_embedded_files(row: Mapping[str, object]) -> dict[str, object]:
     """Replaces each file that a row embeds with a note, so that the row can be shown."""
 
     def shown(value: object) -> object:
-        if isinstance(value, dict | list):
-            return without_embedded_files(value) if isinstance(value, dict) else list(map(shown, value))
         is_embedded = isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/"))
         return "(an embedded file)" if is_embedded else value
 
-    return {name: shown(value) for name, value in row.items()}
+    return map_leaves(dict(row), shown)
 
 
 def _refuse_turns_as_caption(name: str, value: object) -> None:
@@ -227,7 +233,7 @@ class _ImagePartRewriter:
         if not isinstance(value, dict):
             return value
         # An answer may be any JSON, so only a message's own content is searched for parts.
-        content = next((key for key in _CONTENT_KEYS if key in value), None)
+        content = next((key for key in CONTENT_KEYS if key in value), None)
         if content is None or value.keys().isdisjoint(("role", "from", "parts")):
             return {key: self._rewrite_value(it) if key == "messages" else it for key, it in value.items()}
         own = [key for key, it in value.items() if key != content and is_image_column(key, it)]
@@ -314,7 +320,7 @@ def _prepend_to_user_turn(cell: object, marks: str, *, is_prompt: bool) -> objec
                     "The row has images both in its messages and in a column, and no place for the latter.",
                     f"Mark their places with {_IMAGE_TAG}, or name the column in --ignore_columns.",
                 )
-            key = next((key for key in _CONTENT_KEYS if key in message), "content")
+            key = next((key for key in CONTENT_KEYS if key in message), "content")
             return [
                 *messages[:number],
                 message | {key: _prepend_markers(message.get(key), marks)},
@@ -326,7 +332,7 @@ def _prepend_to_user_turn(cell: object, marks: str, *, is_prompt: bool) -> objec
 
 
 def _count_in_nested(value: object, substring: str) -> int:
-    return sum(text.count(substring) for text in _nested_strings(value))
+    return sum(it.count(substring) for it in leaves(value) if isinstance(it, str))
 
 
 def _fill_image_slots(value: object, marks: list[str]) -> object:
@@ -343,11 +349,8 @@ class BoxCoordinateSpace(NamedTuple):
 
 def has_grounding_tags(row: Mapping[str, object]) -> bool:
     """Tells whether a row is in ms-swift's format for grounding."""
-    if not row.get("objects"):
-        return False
-    return any(
-        mark in text for text in _nested_strings(list(row.values())) for mark in (_BBOX_TAG, _REF_OBJECT_TAG)
-    )
+    tags = (_BBOX_TAG, _REF_OBJECT_TAG)
+    return bool(row.get("objects")) and any(_count_in_nested(dict(row), it) for it in tags)
 
 
 @dataclass(frozen=True)
@@ -479,14 +482,6 @@ def _is_box(value: object) -> bool:
 def _field_as_list(objects: Mapping[str, object], key: str) -> list[object]:
     value = objects.get(key)
     return list(value) if isinstance(value, list) else [] if value is None else [value]
-
-
-def _nested_strings(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _nested_strings(item)
-    elif isinstance(value, str):
-        yield value
 
 
 def _map_texts_and_boxes(

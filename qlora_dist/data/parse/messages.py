@@ -48,7 +48,7 @@ MAX_MESSAGES = 5000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 ROLE_FIX = "Use system, user, assistant or tool, or give each speaker one of them with --roles."
 _ROLE_KEYS = ("role", "from")
-_CONTENT_KEYS = ("content", "value", "parts")
+CONTENT_KEYS = ("content", "value", "parts")
 _CALL_ROLES = ("function_call", "tool_call")  # The content of such a message is the call.
 _ROLE_ALIASES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -105,7 +105,7 @@ def is_message(value: object) -> bool:
     if fields.keys() >= {"role", "content"}:
         return True  # and a misspelled role will be refused
     has_role = str(pop_first_field(fields, *_ROLE_KEYS)).strip().lower() in _ROLE_ALIASES
-    return has_role and not fields.keys().isdisjoint((*_CONTENT_KEYS, "text", "tool_calls", "function_call"))
+    return has_role and not fields.keys().isdisjoint((*CONTENT_KEYS, "text", "tool_calls", "function_call"))
 
 
 def is_openai_response_item(value: object) -> bool:
@@ -202,7 +202,7 @@ def _read_message(entry: Fields, what: str, usage: ColumnUsage, *, expects_answe
         cause = f"has the unknown role {spelled!r}" if spelled else "has no 'role' or 'from'"
         raise BadRow(f"{what} {cause}.", ROLE_FIX)
     role = _ROLE_ALIASES[spelled]
-    value = pop_first_field(fields, *_CONTENT_KEYS)
+    value = pop_first_field(fields, *CONTENT_KEYS)
     if fields.get("type") == "message":
         del fields["type"]
     if fields.get("status") == "completed":
@@ -220,7 +220,7 @@ def _read_message(entry: Fields, what: str, usage: ColumnUsage, *, expects_answe
         parsed = parse_json(value, what) if isinstance(value, str) else value
         calls += as_json_objects(parsed if isinstance(parsed, list) else [parsed], spelled)
         value = None
-    if value is None and not calls and not any(snake_case(key) in _CONTENT_KEYS for key in entry):
+    if value is None and not calls and not any(snake_case(key) in CONTENT_KEYS for key in entry):
         raise BadRow(f"{what} has no 'content' or 'value', only {list(entry)}.", "Give it its text.")
     if role == "user" and value in (None, []):
         raise BadRow(f"{what} is the user's, and its content is null or an empty list.", "Give it its text.")

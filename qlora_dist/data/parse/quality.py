@@ -80,7 +80,7 @@ def find_do_not_train_column(
     """Reads a row's quality columns. Returns one that says it is not to be learned, if any does."""
     against = None
     for column in [name for name in usage if name in QUALITY_COLUMNS and name not in usage.columns_read]:
-        if column not in _LOSS_MASK_KEYS and shape.kind in ("plain text", "token ids"):
+        if column not in _LOSS_MASK_KEYS and not shape.has_prompt:
             continue  # there is no answer to judge
         if column == "loss" or column in _BOOLEAN_LABELS or (column == "label" and label_is_class):
             truth = _parse_truth_value(usage[column], _BOOLEANS)

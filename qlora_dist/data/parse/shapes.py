@@ -102,6 +102,10 @@ class RowSchema:
     index_base: int | None = None  # the number of the first option, where answers are indices
 
     @property
+    def has_prompt(self) -> bool:
+        return self.kind not in ("plain text", "token ids")
+
+    @property
     def columns(self) -> tuple[str, ...]:
         """The schema's columns under their usual names, optional ones included."""
         return (self.main, *([self.answer] if self.answer else []), *_OPTIONAL_BY_KIND[self.kind])

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from qlora_dist.errors import InputError
@@ -29,6 +30,12 @@ class Row(NamedTuple):
     values: Values | BadRow
     size: int  # roughly, in characters
 
+    def checked_values(self) -> Values:
+        """Returns the values, or raises the error."""
+        if isinstance(self.values, BadRow):
+            raise self.values
+        return self.values
+
 
 class VerbatimFloat(float):
     """A JSON number that Python would print in another way, such as 1.50 or 1e3."""
@@ -39,6 +46,10 @@ class VerbatimFloat(float):
 def column_key(name: str) -> str:
     """Returns the name by which a column is known, whatever its letter case."""
     return name.strip().lower()
+
+
+def by_column_key(row: Mapping[str, object]) -> dict[str, object]:
+    return {column_key(name): value for name, value in row.items()}
 
 
 def as_text(value: object, what: str) -> str:
@@ -163,3 +174,21 @@ def parse_json(text: str, what: str) -> Any:
     if text.count("{") + text.count("[") > MAX_NESTING:
         check_nesting(value)
     return value
+
+
+def map_leaves(value: object, change: Callable[[object], object]) -> Any:
+    """A copy of nested lists and dicts, with each key and each other value changed."""
+    if isinstance(value, dict):
+        return {change(key): map_leaves(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(item, change) for item in value]
+    return change(value)
+
+
+def leaves(value: object) -> Iterator[object]:
+    """Yields the values within nested lists and dicts."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value

@@ -4,11 +4,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from qlora_dist.config.data import parse_format_string
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.conversation import (
     Conversation,
@@ -19,10 +18,10 @@ from qlora_dist.data.parse.conversation import (
 )
 from qlora_dist.data.parse.messages import REASONING_KEYS
 from qlora_dist.data.parse.shapes import RowSchema, option_columns, read_choice_options
-from qlora_dist.data.parse.values import BadRow, column_key
+from qlora_dist.data.parse.values import BadRow, by_column_key, column_key
 from qlora_dist.data.render.prompt_format import PromptFormat, PromptRenderer
 from qlora_dist.data.render.template import probe_text
-from qlora_dist.data.render.tokens import RenderedText
+from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer, format_columns, strip_endings
 
 _PROBE = probe_text("choice")
 # No more of a prompt than this can change the tokens that follow it.
@@ -52,7 +51,7 @@ class Choices:
         if self.column is None:
             return self._label_set
         key = column_key(self.column)
-        row = {column_key(name): it for name, it in usage.row.items()}
+        row = by_column_key(usage.row)
         if key not in row:
             raise BadRow(
                 f"--choices names the column {self.column!r}, and the row has only {list(usage.row)[:30]}.",
@@ -106,7 +105,7 @@ def with_choices_column(prompt_format: PromptFormat, column: str | None) -> Prom
 
 def read_label(renderer: PromptRenderer, usage: ColumnUsage, shape: RowSchema, style: str) -> str | None:
     """The text of a row's last answer. It is empty if there is none, and None if it is more than a text."""
-    if shape.kind in ("plain text", "token ids"):
+    if not shape.has_prompt:
         return None
     if style == "chat":
         conversation = read_conversation(usage, shape, None, "", drops_system=False)
@@ -115,10 +114,8 @@ def read_label(renderer: PromptRenderer, usage: ColumnUsage, shape: RowSchema, s
             return None
         label = learned[-1]["content"] if learned else ""
     else:
-        placed = [column_key(field) for _, field in parse_format_string(style) if field]
-        label = completion_as_text(read_completion(usage, shape, placed), shape.answer)
-    while ending := next(filter(label.rstrip().endswith, renderer.text.endings), None):
-        label = label.rstrip().removesuffix(ending)
+        label = completion_as_text(read_completion(usage, shape, format_columns(style)), shape.answer)
+    label = strip_endings(label, renderer.text.endings)
     return label if label.strip() else ""
 
 
@@ -126,7 +123,7 @@ class ChoiceEncoder:
     """Tokenises choices. Most rows have the same ones in the same place, so the last few results are kept."""
 
     def __init__(self) -> None:
-        self._kept: dict[object, tuple[tuple[str, ...], list[tuple[int, ...]]]] = {}
+        self._encode = lru_cache(_ENCODINGS_KEPT)(_encode_choices)
 
     def encode(
         self,
@@ -144,22 +141,8 @@ class ChoiceEncoder:
         context, before, after = _text_around_answer(
             renderer, ColumnUsage(usage.row, usage.ignored), shape, style
         )
-        key = (context, before, after, style, listed := tuple(names))
-        if key not in self._kept:
-            if len(self._kept) == _ENCODINGS_KEPT:
-                self._kept.clear()
-            escape = str if style == "raw" else renderer.vocabulary.escape_special_tokens
-            texts = [context + before + escape(name) + after for name in listed]
-            start = len(context)
-            tokens = renderer.vocabulary.encode(
-                [RenderedText(it, [(start, len(it))], [start]) for it in texts]
-            )
-            bounds = tokens.lengths.cumsum()[:-1]
-            pairs = zip(np.split(tokens.ids, bounds), np.split(tokens.mask, bounds), strict=True)
-            choices = [tuple(ids[mask].tolist()) for ids, mask in pairs]
-            _refuse_same_tokens(listed, choices)
-            self._kept[key] = listed, choices
-        return ChoicePrompt(prompt, *self._kept[key])
+        encoded = self._encode(renderer.vocabulary, tuple(names), context, before, after, style == "raw")
+        return ChoicePrompt(prompt, *encoded)
 
 
 def _text_around_answer(
@@ -185,7 +168,15 @@ def _text_around_answer(
     return context, before, after
 
 
-def _refuse_same_tokens(names: Sequence[str], choices: Sequence[tuple[int, ...]]) -> None:
+def _encode_choices(
+    vocabulary: SpanTokenizer, names: tuple[str, ...], context: str, before: str, after: str, is_raw: bool
+) -> tuple[tuple[str, ...], list[tuple[int, ...]]]:
+    """Returns the names, for the rows to share, and the tokens of each."""
+    escape = str if is_raw else vocabulary.escape_special_tokens
+    tokens = vocabulary.encode([RenderedText.of_answer(context, before + escape(it) + after) for it in names])
+    bounds = tokens.lengths.cumsum()[:-1]
+    pairs = zip(np.split(tokens.ids, bounds), np.split(tokens.mask, bounds), strict=True)
+    choices = [tuple(ids[mask].tolist()) for ids, mask in pairs]
     first: dict[tuple[int, ...], str] = {}
     for name, ids in zip(names, choices, strict=True):
         if first.setdefault(ids, name) != name:
@@ -193,6 +184,7 @@ def _refuse_same_tokens(names: Sequence[str], choices: Sequence[tuple[int, ...]]
                 f"The tokenizer gives the choices {first[ids]!r} and {name!r} the same tokens.",
                 "Rename one of them.",
             )
+    return names, choices
 
 
 def label_key(label: str) -> str:

@@ -19,7 +19,7 @@ from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
 from qlora_dist.data.parse.preferences import TiedRow
 from qlora_dist.data.parse.unread import ColumnAuditor
-from qlora_dist.data.parse.values import BadRow, Row
+from qlora_dist.data.parse.values import BadRow, Row, leaves
 from qlora_dist.data.render.prompt_format import (
     PromptRenderer,
     collapse_varied_defaults,
@@ -99,14 +99,12 @@ class RowTokenizer:
         image_index = self.new_image_index(plan)
         # For a row's first side and its second, so that a pair is counted once.
         numbers = dict(plan.first_numbers)
-        accounts = [
+        auditors = [
             ColumnAuditor(plan.shape, hints, plan.label_is_class, Counter(), numbers) for _ in range(2)
         ]
         for position, row in enumerate(chunk.rows):
             try:
-                if isinstance(row.values, BadRow):
-                    raise row.values
-                values = row.values
+                values = row.checked_values()
                 if isinstance(values, TiedRow):
                     counts["tied"] += 1
                     continue
@@ -116,9 +114,9 @@ class RowTokenizer:
                     )
                 if plan.preferences:
                     margins[position] = plan.preferences.read_margin(values)
-                    own, verdicts = self._render_preference_row(values, plan, accounts)
+                    own, verdicts = self._render_preference_row(values, plan, auditors)
                 else:
-                    own = self._render_row(values, plan, accounts[0])
+                    own = self._render_row(values, plan, auditors[0])
                     verdicts = [False] * len(own)
             except BadRow as bad:
                 bad_rows.append((row.number, bad))
@@ -126,12 +124,12 @@ class RowTokenizer:
             examples += own
             are_bad += verdicts
             positions += [position] * len(own)
-        counts.update(accounts[0].counts | accounts[1].counts)
+        counts.update(auditors[0].counts | auditors[1].counts)
         collapse_varied_defaults(counts)
         counts["bad_rows"] = len(bad_rows)
         has_text = plan.shape.kind != "token ids"
         tokens = (
-            self._tokenize_texts(examples, counts, image_index) if has_text else _concat_token_rows(examples)
+            self._tokenize_texts(examples, counts, image_index) if has_text else concat_token_rows(examples)
         )
         specimens = pick_tokenizer_cases(examples, tokens, self.formatter.vocabulary) if has_text else []
         prompts = _prompt_hashes(examples, positions, len(chunk.rows))
@@ -177,17 +175,17 @@ class RowTokenizer:
         return "split" if is_text and not has_marker else "whole_answers"
 
     def _render_preference_row(
-        self, values: dict[str, object], plan: FilePlan, accounts: list[ColumnAuditor]
+        self, values: dict[str, object], plan: FilePlan, auditors: list[ColumnAuditor]
     ) -> tuple[list[Any], list[bool]]:
         """Renders an example for each of the row's answers, with whether it is rejected; or none at all."""
         preferences = plan.preferences
         assert preferences
         sides = preferences.split_sides(values)
-        accounts[0].counts["repeats_prompt"] += preferences.repeats_prompt(sides)
+        auditors[0].counts["repeats_prompt"] += preferences.repeats_prompt(sides)
         examples: list[Any] = []
-        for side, own_accounts in zip(sides, accounts, strict=False):
+        for side, auditor in zip(sides, auditors, strict=False):
             try:
-                examples += self._render_row(side.row, plan, own_accounts)
+                examples += self._render_row(side.row, plan, auditor)
             except BadRow as bad:
                 if side is sides[0]:
                     raise
@@ -196,15 +194,15 @@ class RowTokenizer:
         return (examples, [not side.is_good for side in sides]) if len(examples) == len(sides) else ([], [])
 
     def _render_row(
-        self, values: dict[str, object], plan: FilePlan, accounts: ColumnAuditor
+        self, values: dict[str, object], plan: FilePlan, auditor: ColumnAuditor
     ) -> list[RenderedText] | list[tuple[np.ndarray, np.ndarray]]:
         shape = plan.shape
-        counts = accounts.counts
-        if (usage := accounts.begin_row(values)) is None:
+        counts = auditor.counts
+        if (usage := auditor.begin_row(values)) is None:
             return []
         if shape.kind == "token ids":
             example = read_pretokenized_row(usage, self.vocab_size, self.completion_only)
-            accounts.finish_row(usage, "", lambda _: "")
+            auditor.finish_row(usage, "", lambda _: "")
             return [example]
 
         def render(values: ColumnUsage, notes: Counter[str]) -> list[RenderedText]:
@@ -212,7 +210,7 @@ class RowTokenizer:
 
         examples = render(usage, counts)
         text = "".join(it.text for it in examples)
-        accounts.finish_row(usage, text, lambda other: "".join(it.text for it in render(other, Counter())))
+        auditor.finish_row(usage, text, lambda other: "".join(it.text for it in render(other, Counter())))
         if not text.isascii():
             self._check_text(text, plan.style, counts)
         is_empty = usage.has_empty_prompt or (shape.answer and usage[shape.main] == "")
@@ -243,7 +241,7 @@ class RowTokenizer:
         return tokens
 
 
-def _concat_token_rows(examples: list[tuple[np.ndarray, np.ndarray]]) -> TokenizedTexts:
+def concat_token_rows(examples: list[tuple[np.ndarray, np.ndarray]]) -> TokenizedTexts:
     return TokenizedTexts(
         np.concatenate([np.zeros(0, np.uint32), *(ids for ids, _ in examples)]),
         np.concatenate([np.zeros(0, bool), *(mask for _, mask in examples)]),
@@ -427,6 +425,4 @@ def merge_tokenizer_cases(specimens: list[TokenizerTestCase]) -> list[TokenizerT
 
 def _is_plain_json(value: object) -> bool:
     """Whether a value survives the cache's JSON. A date does not, nor does the spelling of 1.50."""
-    if isinstance(value, dict | list):
-        return all(map(_is_plain_json, value.values() if isinstance(value, dict) else value))
-    return type(value) in (str, int, float, bool, type(None))
+    return all(type(it) in (str, int, float, bool, type(None)) for it in leaves(value))

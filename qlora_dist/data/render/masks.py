@@ -7,12 +7,13 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from qlora_dist.config.data import RESERVED_TEMPLATE_VARIABLES
 from qlora_dist.data.parse.conversation import Conversation
 from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
 from qlora_dist.data.parse.messages import Message
-from qlora_dist.data.parse.values import MAX_ROW_CHARACTERS, BadRow, as_text
+from qlora_dist.data.parse.values import MAX_ROW_CHARACTERS, BadRow, as_text, map_leaves
 from qlora_dist.data.render.template import (
     CLOSE_TAG,
     OPEN_TAG,
@@ -20,7 +21,6 @@ from qlora_dist.data.render.template import (
     Templates,
     Tools,
     closes_reasoning,
-    map_leaves,
     opens_reasoning,
     reasoning_of,
     shows_reasoning,
@@ -31,7 +31,7 @@ from qlora_dist.data.render.template import (
     with_reasoning_field,
     without_spaces,
 )
-from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
+from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer, strip_endings
 from qlora_dist.data.render.turns import (
     RenderedConversation,
     Span,
@@ -73,26 +73,22 @@ _ANSWERS_TRIED = 8
 _MASKERS_KEPT = 64  # each row may have variables of its own
 
 
+class MaskRules(NamedTuple):
+    """The parts of a `PromptFormat` that decide a conversation's mask."""
+
+    exact_context: bool | None
+    is_strict: bool  # or else, as under legacy rules, what the template loses of a row is only counted
+    is_scored: bool
+
+
 class ChatMasker:
-    """Renders conversations and finds their supervised spans, for one template and set of variables.
+    """Renders conversations and finds their supervised spans, for one template and set of variables."""
 
-    Unless it `is_strict`, as for the runs of earlier releases, what the template loses of a row is only counted.
-    """
-
-    def __init__(
-        self,
-        template: ChatTemplate,
-        vocabulary: SpanTokenizer,
-        *,
-        exact_context: bool | None,
-        is_strict: bool,
-        is_scored: bool = False,
-    ) -> None:
+    def __init__(self, template: ChatTemplate, vocabulary: SpanTokenizer, rules: MaskRules) -> None:
         self.template = template
         self.markers = TurnMarkers(template, vocabulary)
         self._vocabulary = vocabulary
-        self._exact_context = exact_context
-        self._is_strict, self._is_scored = is_strict, is_scored
+        self._rules = rules
 
     def render_examples(
         self, conversation: Conversation, *, answers_only: bool, notes: Counter[str]
@@ -100,7 +96,7 @@ class ChatMasker:
         """Renders a conversation as one example or, with the exact context, several if turns are rewritten."""
         answers = [index for index, learn in enumerate(conversation.learn) if learn]
         whole = self._render_conversation(conversation)
-        if self._exact_context and len(answers) > MAX_EXACT_ANSWERS:
+        if self._rules.exact_context and len(answers) > MAX_EXACT_ANSWERS:
             # It stays one example if the template leaves its first answers as they were written.
             (transcript, _), *others = self._exact_context_transcripts(
                 whole, [*answers[:_ANSWERS_TRIED], answers[-1]]
@@ -110,7 +106,7 @@ class ChatMasker:
                     f"has {len(answers):,} answers, over the limit of {MAX_EXACT_ANSWERS}"
                 )
             examples = [(transcript, answers)]
-        elif self._exact_context:
+        elif self._rules.exact_context:
             examples = self._exact_context_transcripts(whole, answers)
         else:
             examples = [(self._single_transcript(whole, answers, answers_only), answers)]
@@ -118,8 +114,8 @@ class ChatMasker:
         findings = [UNREAD + name for name in self.template.unread_variables]
         for transcript, learned in examples:
             self._check_transcript(transcript, learned, whole, conversation.learn, findings)
-        if self._is_strict:
-            refuse_dropped_content(findings, self.template, may_rewrite=self._exact_context is False)
+        if self._rules.is_strict:
+            refuse_dropped_content(findings, self.template, may_rewrite=self._rules.exact_context is False)
         for finding in findings:
             notes[finding] += 1
         return [
@@ -132,14 +128,14 @@ class ChatMasker:
     def render_prompt(self, conversation: Conversation) -> RenderedText:
         """Renders the generation prompt for the conversation's next answer, to be tokenised as in training."""
         rendering = self._render_conversation(conversation, as_prompt=True)
-        turns = [] if self._exact_context else rendering.turns().values()
+        turns = [] if self._rules.exact_context else rendering.turns().values()
         return RenderedText(rendering.text, [], self._token_boundaries(rendering.text, turns))
 
     def _single_transcript(
         self, whole: RenderedConversation, answers: list[int], answers_only: bool
     ) -> Transcript:
         """Renders the conversation as the template does, unless that would spoil the last answer."""
-        if self._is_scored:
+        if self._rules.is_scored:
             return Transcript(whole.as_rendered, whole, {})
         # What follows the last answer can be left out only if it is not learned.
         may_end_there = answers and (answers_only or answers[-1] + 1 == len(whole.messages))
@@ -152,7 +148,7 @@ class ChatMasker:
     ) -> list[tuple[Transcript, list[int]]]:
         """Returns texts and the answers learned in each. An answer joins a later text that holds it unchanged."""
         examples: list[tuple[Transcript, list[int]]] = []
-        if self._is_strict and answers and answers[-1] + 1 < len(whole.messages):
+        if self._rules.is_strict and answers and answers[-1] + 1 < len(whole.messages):
             examples.append((Transcript(whole.text, whole, {}), []))  # What follows the last answer may stay.
         for index in reversed(answers):
             own = transcript_as_generated(whole.truncated_after(index))
@@ -191,7 +187,7 @@ class ChatMasker:
                 findings.append("reasoning_while_off")
             elif self.template.ignores_reasoning and CLOSE_TAG not in messages[index]["content"]:
                 findings.append("reasoning_inlined")
-        is_rewritten = not (self._is_scored or transcript.history.other_context.isdisjoint(learned))
+        is_rewritten = not (self._rules.is_scored or transcript.history.other_context.isdisjoint(learned))
         if is_rewritten and "reasoning_dropped" not in findings:
             findings.append("other_context")
         shown = messages if transcript.history is whole else messages[: learned[-1] + 1]
@@ -213,7 +209,7 @@ class ChatMasker:
         else:
             edges = [edge for index in all_but for edge in turns[index]]
             spans = list(zip([0, *edges[1::2]], [*edges[::2], len(text)], strict=True))
-        cuts = self._token_boundaries(text, spans if self._exact_context else turns.values())
+        cuts = self._token_boundaries(text, spans if self._rules.exact_context else turns.values())
 
         def request() -> tuple[dict[str, object], int]:
             if not learned or learned[-1] in transcript.history.other_context:
@@ -226,7 +222,7 @@ class ChatMasker:
 
     def _token_boundaries(self, text: str, turns: Iterable[Span]) -> list[int]:
         cuts = set()
-        for start, end in () if self._is_scored else turns:
+        for start, end in () if self._rules.is_scored else turns:
             cuts.add(start)
             # An added token ends a piece by itself, and may swallow the whitespace after it.
             if end < len(text) and not text.endswith(self._whole_endings, 0, end):
@@ -253,9 +249,8 @@ class ChatMasker:
         """Escapes a message's special tokens, and puts its reasoning where the template looks for it."""
         content = message["content"]
         # The template adds the end of the turn, and one is enough.
-        while message["role"] == "assistant" and content.rstrip().endswith(self._whole_endings):
-            content = content.rstrip()
-            content = content.removesuffix(next(filter(content.endswith, self._whole_endings)))
+        if message["role"] == "assistant":
+            content = strip_endings(content, self._whole_endings)
         has_fields = len(message) > 2
         if has_fields:
             message = map_leaves(message, self._vocabulary.escape_json_leaf)
@@ -286,17 +281,13 @@ class ChatMaskerFactory:
         date: datetime.date,
         variables: Mapping[str, object],
         vocabulary: SpanTokenizer,
-        *,
-        exact_context: bool | None,
-        is_strict: bool,
-        is_scored: bool = False,
+        rules: MaskRules,
     ) -> None:
         named = templates if isinstance(templates, dict) else {"default": templates}
         self.dated_templates = {name: with_fixed_date(text, date) for name, text in named.items() if text}
         self._variables = variables
         self._vocabulary = vocabulary
-        self._exact_context = exact_context
-        self._is_strict, self._is_scored = is_strict, is_scored
+        self._rules = rules
         self._maskers: dict[tuple[str, str], ChatMasker] = {}
 
     def masker_for_row(
@@ -352,19 +343,13 @@ class ChatMaskerFactory:
         )
         # A switch that the template lacks loses nothing, but a text that it never prints is lost.
         lost = [it for it in template.unread_variables if _is_free_text(own_variables.get(it))]
-        if lost and self._is_strict:
+        if lost and self._rules.is_strict:
             raise BadRow(
                 f"The chat template never reads {lost[0]!r} of the row's chat_template_kwargs.",
                 f"Give a --chat_template that does, or leave it out with --ignore_columns {shlex.quote(lost[0])}.",
             )
         try:
-            return ChatMasker(
-                template,
-                self._vocabulary,
-                exact_context=self._exact_context,
-                is_strict=self._is_strict,
-                is_scored=self._is_scored,
-            )
+            return ChatMasker(template, self._vocabulary, self._rules)
         except InputError as error:
             if own_variables:  # the template may be sound, and only this row's variables at fault
                 raise BadRow(f"With the row's chat_template_kwargs: {error.cause}", error.fix) from None

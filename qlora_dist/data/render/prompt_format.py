@@ -15,7 +15,6 @@ from qlora_dist.config.data import (
     DATA_RULES_VERSION,
     DataSettings,
     is_null_string,
-    parse_format_string,
     unescape_newlines,
 )
 from qlora_dist.config.flags import split_comma_list
@@ -32,13 +31,14 @@ from qlora_dist.data.parse.conversation import (
 from qlora_dist.data.parse.images import IMAGE_MARKER_START
 from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
 from qlora_dist.data.parse.shapes import SCHEMA_FIX, ColumnHints, RowSchema, detect_schema
-from qlora_dist.data.parse.values import BadRow, as_text, column_key
-from qlora_dist.data.render.masks import ChatMasker, ChatMaskerFactory
+from qlora_dist.data.parse.values import BadRow, as_text
+from qlora_dist.data.render.masks import ChatMasker, ChatMaskerFactory, MaskRules
 from qlora_dist.data.render.template import Templates, choose_templates
 from qlora_dist.data.render.tokens import (
     PlainTextRenderer,
     RenderedText,
     SpanTokenizer,
+    format_columns,
     read_pretokenized_row,
 )
 
@@ -164,6 +164,14 @@ class PromptFormat:
         name = "chat_template_kwargs"
         return self.inherited.get(name, {}) | self.chat_template_kwargs | self.shared.get(name, {})
 
+    @property
+    def separator(self) -> str:
+        """What stands between a prompt's columns in a chat template."""
+        given = (
+            self.inherited.get("input_separator") if self.input_separator is None else self.input_separator
+        )
+        return "\n\n" if given is None else unescape_newlines(given)
+
     def with_overrides(
         self, system_prompt: str | None, variables: Mapping[str, object] | None
     ) -> "PromptFormat":
@@ -178,16 +186,15 @@ class PromptFormat:
             shared={},
         )
 
-    @property
+    @cached_property
     def hints(self) -> ColumnHints:
         """What the settings say about a file's columns."""
-        fields = [name for _, name in parse_format_string(self.prompt_template) if name]
         return ColumnHints(
             prompt=tuple(self.prompt_column) if isinstance(self.prompt_column, list) else self.prompt_column,
             answer=self.completion_column,
             text=self.text_column,
             index_base=self.option_index_base,
-            format_fields=tuple(map(column_key, fields)),
+            format_fields=tuple(format_columns(self.prompt_template)),
             format_ends_in_field=bool(re.search(r"\}(\s|\\n|<[^<>]*>)*$", self.prompt_template)),
             has_marker=self.response_template is not None,
             ignored=frozenset(map(canonical_name, self.ignore_columns)),
@@ -236,9 +243,7 @@ class PromptRenderer:
             datetime.date.fromisoformat(given.date),
             given.variables,
             self.vocabulary,
-            exact_context=given.exact_context,
-            is_strict=not given.has_legacy_rules,
-            is_scored=given.is_scored,
+            MaskRules(given.exact_context, is_strict=not given.has_legacy_rules, is_scored=given.is_scored),
         )
 
     @cached_property
@@ -272,7 +277,7 @@ class PromptRenderer:
 
     def choose_style(self, shape: RowSchema, sample: list[dict[str, object]]) -> str:
         """Chooses how a file's prompts and answers are joined, by a `sample` of its rows."""
-        if shape.kind in ("token ids", "plain text"):
+        if not shape.has_prompt:
             return "raw"
         if shape.kind == "conversation" or any(row_has_messages(values, shape) for values in sample):
             return "chat"
@@ -340,13 +345,11 @@ class PromptRenderer:
         return conversation.messages[is_runs:]
 
     def _read_conversation(self, values: Mapping[str, object], shape: RowSchema) -> Conversation:
-        given = self.format.input_separator
-        given = self.format.inherited.get("input_separator") if given is None else given
-        separator = "\n\n" if given is None else unescape_newlines(given)
+        given = self.format
         conversation = read_conversation(
-            values, shape, self.format.system_prompt, separator, drops_system=self.format.drop_system_message
+            values, shape, given.system_prompt, given.separator, drops_system=given.drop_system_message
         )
-        default = self.format.default_system_prompt
+        default = given.default_system_prompt
         if default is None or conversation.messages[0]["role"] in ("system", "developer"):
             return conversation
         return dataclasses.replace(

@@ -19,7 +19,13 @@ from qlora_dist.data.parse.messages import canonical_role
 from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS, checked_answer
 from qlora_dist.data.parse.unread import ColumnAuditor, refuse_media_columns
 from qlora_dist.data.parse.values import BadRow, Row, column_key
-from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizedChunk, pick_tokenizer_cases
+from qlora_dist.data.render.examples import (
+    RowChunk,
+    RowTokenizer,
+    TokenizedChunk,
+    concat_token_rows,
+    pick_tokenizer_cases,
+)
 from qlora_dist.data.render.prompt_format import collapse_varied_defaults
 from qlora_dist.data.render.template import Tools
 from qlora_dist.data.render.tokens import RenderedText, TokenizedTexts, read_pretokenized_row
@@ -52,15 +58,13 @@ class PromptTokenizer(RowTokenizer):
 
     def __call__(self, chunk: RowChunk) -> TokenizedChunk:
         plan, counts = chunk.plan, Counter(rows=len(chunk.rows))
-        image_index = self.new_image_index(plan)
+        hints, image_index = self.formatter.format.hints, self.new_image_index(plan)
         prompts: list[Any] = []
         records: dict[int, PromptRecord] = {}
         bad_rows = []
         for position, row in enumerate(chunk.rows):
             try:
-                if isinstance(row.values, BadRow):
-                    raise row.values
-                values, hints = row.values, self.formatter.format.hints
+                values = given = row.checked_values()
                 if image_index:
                     values = image_index.mark_row_images(
                         values, plan.text_columns, hints.ignored, chunk.folder
@@ -71,14 +75,13 @@ class PromptTokenizer(RowTokenizer):
                 bad_rows.append((row.number, bad))
                 continue
             prompts.append(prompt)
-            records[position] = record._replace(number=row.number, columns=without_embedded_files(row.values))
-            counts.update(f"{REWARD_COLUMNS_KEY}:column:{name}" for name in row.values)
+            records[position] = record._replace(number=row.number, columns=without_embedded_files(given))
+            counts.update(f"{REWARD_COLUMNS_KEY}:column:{name}" for name in given)
         collapse_varied_defaults(counts)
         counts["bad_rows"] = len(bad_rows)
         specimens = []
         if plan.shape.kind == "token ids":
-            ids = np.concatenate([np.zeros(0, np.uint32), *prompts])
-            tokens = TokenizedTexts(ids, np.ones(len(ids), bool), np.array(list(map(len, prompts)), np.int64))
+            tokens = concat_token_rows([(ids, np.ones(len(ids), bool)) for ids in prompts])
         else:
             tokens = self._tokenize_texts(prompts, counts, image_index)
             specimens = pick_tokenizer_cases(prompts, tokens, self.formatter.vocabulary)
@@ -151,10 +154,7 @@ class PromptTokenizer(RowTokenizer):
         has_answer = self._expected_answer(dict(row), plan, prompt)
         if not (parts := has_answer and self.formatter.split_last_answer(row, plan.shape, plan.style)):
             raise _lacks_answer()
-        text = prompt + parts[1]
-        tokens = self._tokenize_texts(
-            [RenderedText(text, [(len(prompt), len(text))], [len(prompt)])], Counter(), None
-        )
+        tokens = self._tokenize_texts([RenderedText.of_answer(prompt, parts[1])], Counter(), None)
         return tokens.ids[tokens.mask].tolist()
 
     def _expected_answer(self, row: dict[str, object], plan: FilePlan, prompt: str) -> str | None:

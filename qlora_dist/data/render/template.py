@@ -5,7 +5,7 @@ import difflib
 import importlib.util
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import jinja2
 
 from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
 from qlora_dist.data.parse.messages import REASONING_KEYS, Message
-from qlora_dist.data.parse.values import BadRow, VerbatimFloat
+from qlora_dist.data.parse.values import BadRow, VerbatimFloat, map_leaves
 from qlora_dist.errors import InputError
 
 OPEN_TAG = "<think>"
@@ -68,7 +68,7 @@ class ChatTemplate:
         self._image_token = image_token
         self._needs_tools = needs_tools  # a `tool_use` template may fail on a probe that has none
         self._checked_outlines: set[tuple[object, ...]] = set()
-        self.unread_variables = [name for name in variables if not re.search(rf"\b{re.escape(name)}\b", text)]
+        self.unread_variables = unused_template_kwargs(variables, text)
 
     def client_request(self, messages: list[Message], tools: Tools) -> dict[str, object]:
         """The arguments of `apply_chat_template` with which a client asks for the answer to `messages`."""
@@ -492,10 +492,6 @@ def with_fixed_date(template: str, date: datetime.date) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + template
 
 
-def map_leaves(value: object, change: Callable[[object], object]) -> Any:
-    """A copy of nested lists and dicts, with each key and each other value changed."""
-    if isinstance(value, dict):
-        return {change(key): map_leaves(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_leaves(item, change) for item in value]
-    return change(value)
+def unused_template_kwargs(names: Collection[str], templates: Templates) -> list[str]:
+    text = " ".join(templates.values()) if isinstance(templates, dict) else templates or ""
+    return [name for name in names if not re.search(rf"\b{re.escape(name)}\b", text)]

@@ -61,6 +61,11 @@ class RenderedText(NamedTuple):
     has_tools: bool = False  # then the tokenizer may have another template for it
     answers: list[tuple[int, int]] | None = None  # their spans, where more than those is supervised
 
+    @classmethod
+    def of_answer(cls, prompt: str, answer: str) -> "RenderedText":
+        """An answer behind its prompt. Tokenised alone, it might gain a space."""
+        return cls(prompt + answer, [(len(prompt), len(prompt + answer))], [len(prompt)])
+
     @property
     def answer_spans(self) -> list[tuple[int, int]]:
         return self.answers or self.supervised
@@ -289,6 +294,18 @@ def literals_regex(strings: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
 
 
+def strip_endings(text: str, endings: tuple[str, ...]) -> str:
+    """Removes the end-of-turn tokens that a text ends in."""
+    while (trimmed := text.rstrip()).endswith(endings):
+        text = trimmed.removesuffix(next(filter(trimmed.endswith, endings)))
+    return text
+
+
+def format_columns(style: str) -> list[str]:
+    """Returns the columns that a format string places."""
+    return [column_key(field) for _, field in parse_format_string(style) if field]
+
+
 def read_pretokenized_row(
     values: Mapping[str, object], vocab_size: int, completion_only: bool | None
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -352,7 +369,7 @@ class PlainTextRenderer:
 
     def render_plain_text(self, text: str, *, answers_only: bool, notes: Counter[str]) -> RenderedText:
         """Renders plain text, and supervises all of it or what follows each response marker."""
-        if not self._strip_end_tokens(text).removeprefix(self.vocabulary.bos).strip():
+        if not strip_endings(text, self.endings).removeprefix(self.vocabulary.bos).strip():
             return RenderedText("", [], [])
         text = self._with_single_eos(self.with_single_bos(text))
         if not answers_only:
@@ -383,13 +400,12 @@ class PlainTextRenderer:
     ) -> RenderedText:
         """Joins a row's prompt and answer in a style that is not `chat`, and supervises the answer."""
         usage = ColumnUsage.from_row(values)
-        placed = [column_key(field) for _, field in parse_format_string(style) if field]
-        answer = completion_as_text(read_completion(usage, shape, placed), shape.answer)
+        answer = completion_as_text(read_completion(usage, shape, format_columns(style)), shape.answer)
         prompt, closing = self.text_around_completion(usage, shape, style)
-        if not self._strip_end_tokens(answer).strip():
+        if not strip_endings(answer, self.endings).strip():
             return RenderedText("", [], [])
         if style != "raw":
-            answer = self.vocabulary.escape_special_tokens(self._strip_end_tokens(answer))
+            answer = self.vocabulary.escape_special_tokens(strip_endings(answer, self.endings))
         elif self.vocabulary.adds_bos:
             answer = answer.removeprefix(self.vocabulary.bos)
         text = prompt + self._with_single_eos(answer + closing)
@@ -477,7 +493,7 @@ class PlainTextRenderer:
     ) -> list[tuple[str, str | None]]:
         """The format string that fits a row, as pairs of literal text and a column's key."""
         if self.no_input_template:
-            further = {column_key(field) for _, field in parse_format_string(style) if field}
+            further = set(format_columns(style))
             further -= {"system", "prompt", "completion", shape.main, shape.answer or ""}
             if further and all(usage.get(column) in (None, "") for column in further):
                 style = self.no_input_template
@@ -499,9 +515,4 @@ class PlainTextRenderer:
         text = text.rstrip()
         while text.endswith(eos) and (shorter := text.removesuffix(eos).rstrip()).endswith(eos):
             text = shorter
-        return text
-
-    def _strip_end_tokens(self, text: str) -> str:
-        while (trimmed := text.rstrip()).endswith(self.endings):
-            text = trimmed.removesuffix(next(filter(trimmed.endswith, self.endings)))
         return text
