@@ -14,11 +14,8 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from qlora_dist.config.data import (
     DataSettings,
-    is_null_string,
     parse_format_string,
-    unescape_newlines,
 )
-from qlora_dist.config.flags import split_comma_list
 from qlora_dist.data.parse.shapes import RowSchema, detect_schema
 from qlora_dist.data.parse.values import BadRow, column_key
 from qlora_dist.data.render.examples import TokenizerTestCase
@@ -66,29 +63,10 @@ def without_source_flags(
     ]
 
 
-def format_with_source_flags(run: PromptFormat, flags: Mapping[str, object]) -> PromptFormat:
-    """Returns the format with a source's flags in place of its own."""
-    changes = {"text_column" if name == "dataset_text_field" else name: it for name, it in flags.items()}
-    for name in ("response_template", "instruction_template"):
-        if isinstance(marker := changes.get(name), str):
-            changes[name] = unescape_newlines(marker)
-    for name in ("system_prompt", "input_separator"):
-        if not run.has_legacy_rules and is_null_string(str(changes.get(name, ""))):
-            changes[name] = None
-    if changes.get("chat_template_kwargs", {}) is None:
-        changes["chat_template_kwargs"] = {}
-    if not isinstance(ignored := changes.get("ignore_columns", []), list):
-        changes["ignore_columns"] = split_comma_list(str(ignored or ""))
-    stored = run.to_json()
-    return PromptFormat.from_json({name: changes.get(name, value) for name, value in stored.items()})
-
-
 def source_formats(run: PromptFormat) -> list[PromptFormat]:
     """Returns the format of each training source, or only the run's if they all shared it."""
     formats = [
-        dataclasses.replace(format_with_source_flags(run, it["flags"]), trained=[it])
-        for it in run.trained
-        if "flags" in it
+        dataclasses.replace(run.with_flags(it["flags"]), trained=[it]) for it in run.trained if "flags" in it
     ]
     return formats or [run]
 

@@ -17,7 +17,7 @@ from qlora_dist.data.file_plan import (
     image_base_folder,
     text_columns,
 )
-from qlora_dist.data.framing import format_matches_prompt, format_with_source_flags
+from qlora_dist.data.framing import format_matches_prompt
 from qlora_dist.data.images import ImageIndex, read_image_bytes
 from qlora_dist.data.parse.columns import ColumnUsage, canonical_name, is_image_column, snake_case
 from qlora_dist.data.parse.conversation import (
@@ -78,7 +78,7 @@ def read_formatted_prompts(
         if len(formats) > 1:
             candidates = sorted(formats, key=lambda it: it.trained[0]["source"] != Path(spec.path).name)
         if spec.flags.keys() - set(FILE_READING_FLAGS):
-            candidates = [format_with_source_flags(it, spec.flags) for it in candidates]
+            candidates = [it.with_flags(spec.flags) for it in candidates]
         chosen = next(
             (it for it in candidates if len(formats) > 1 and _format_matches_source(it, alone, image_index)),
             candidates[0],

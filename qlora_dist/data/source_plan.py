@@ -188,7 +188,7 @@ class SourcePlanner:
 
 def _preference_flags(settings: DataSettings, converter: RowTokenizer) -> PreferenceFlags | None:
     named = (settings.chosen_column, settings.rejected_column, settings.label_column)
-    return PreferenceFlags(*named, converter.kind) if converter.kind.compares_answers else None
+    return PreferenceFlags(*named, kind=converter.kind) if converter.kind.compares_answers else None
 
 
 def uses_chat_template(plan: SourcePlan) -> bool:

@@ -9,7 +9,7 @@ import os
 import re
 import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from qlora_dist.data.kinds import PAIRS, ExampleKind
@@ -64,7 +64,7 @@ class PreferenceFlags:
     chosen: str | None = None
     rejected: str | None = None
     label: str | None = None
-    kind: ExampleKind = PAIRS
+    kind: ExampleKind = field(default=PAIRS, kw_only=True)
 
     @property
     def expected_columns_hint(self) -> str:

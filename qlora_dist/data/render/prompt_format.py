@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import (
     DATA_RULES_VERSION,
+    PER_DATASET_FLAGS,
     DataSettings,
     is_null_string,
     unescape_newlines,
@@ -98,33 +99,17 @@ class PromptFormat:
             exact_context = False
         elif exact_context is None and not (kind.exact_context and settings.completion_only is False):
             exact_context = kind.exact_context
-        system_prompt, input_separator = (
-            None if not settings.has_legacy_rules and is_null_string(it) else it
-            for it in (settings.system_prompt, settings.input_separator)
-        )
-        return cls(
+        bare = cls(
             chat_template=choose_templates(
                 settings.chat_template, tokenizer.chat_template, has_bos=bool(tokenizer.bos_token)
             ),
             date=date.isoformat(),
-            chat_template_kwargs=dict(settings.chat_template_kwargs or {}),
-            exact_context=exact_context,
-            prompt_template=settings.prompt_template,
-            no_input_template=settings.no_input_template,
-            system_prompt=system_prompt,
-            drop_system_message=settings.drop_system_message,
-            input_separator=input_separator,
-            prompt_column=settings.prompt_column,
-            completion_column=settings.completion_column,
-            option_index_base=settings.option_index_base,
-            text_column=settings.dataset_text_field,
-            ignore_columns=split_comma_list(settings.ignore_columns),
-            response_template=settings.response_template and unescape_newlines(settings.response_template),
-            instruction_template=settings.instruction_template
-            and unescape_newlines(settings.instruction_template),
             rules=settings.rules,
             is_scored=kind.is_scored,
         )
+        flags = {name: getattr(settings, name) for name in PER_DATASET_FLAGS}
+        ignored = split_comma_list(settings.ignore_columns)
+        return bare.with_flags(flags | {"exact_context": exact_context, "ignore_columns": ignored})
 
     @classmethod
     def default(cls, tokenizer: "PreTrainedTokenizerBase") -> "PromptFormat":
@@ -142,6 +127,21 @@ class PromptFormat:
     def to_json(self) -> dict[str, Any]:
         """Returns the form in which a run stores the prompt format."""
         return dataclasses.asdict(self)
+
+    def with_flags(self, flags: Mapping[str, Any]) -> "PromptFormat":
+        """Returns the format with data flags, as they are typed, in place of its own."""
+        changes = {"text_column" if name == "dataset_text_field" else name: it for name, it in flags.items()}
+        for name in ("response_template", "instruction_template"):
+            if isinstance(marker := changes.get(name), str):
+                changes[name] = unescape_newlines(marker)
+        for name in ("system_prompt", "input_separator"):
+            if not self.has_legacy_rules and is_null_string(str(changes.get(name, ""))):
+                changes[name] = None
+        if changes.get("chat_template_kwargs", {}) is None:
+            changes["chat_template_kwargs"] = {}
+        if not isinstance(ignored := changes.get("ignore_columns", []), list):
+            changes["ignore_columns"] = split_comma_list(str(ignored or ""))
+        return self.from_json({name: changes.get(name, value) for name, value in self.to_json().items()})
 
     @property
     def has_legacy_rules(self) -> bool:
