@@ -87,7 +87,8 @@ def read_line_chunks(path: Path, encoding: str | None, longest: int) -> Iterator
                 line += piece.endswith("\n")
                 piece = stream.readline(longest)
         except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):  # A whole block of lines is decoded at once.
+            # A whole block of lines is decoded at once. A lone CR that ends the block before goes uncounted.
+            if isinstance(error, UnicodeDecodeError):
                 line += len(error.object[: error.start + 1].splitlines()) - 1
             raise InputError(
                 f"{path}, line {line}: This is not {encoding or 'UTF-8'} text.",

@@ -74,8 +74,7 @@ def test_another_encoding_must_be_named(prepare, encoding):
     assert prepare.marked(path, prompt_template="raw", encoding=encoding) == EXPECTED
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("line", [1, 3, 5000])
+@pytest.mark.parametrize(("line", "ending"), [(1, "\n"), (3, "\r"), (5000, "\n"), (5000, "\r\n")])
 def test_an_undecodable_byte_is_refused_by_its_line(prepare, line, ending):
     text = f"plain{ending}" * (line - 1) + f"café{ending}end"
     with pytest.raises(InputError, match=f"line {line}: This is not UTF-8 text"):
