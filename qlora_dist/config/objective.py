@@ -18,6 +18,7 @@ from qlora_dist.errors import InputError
 class ObjectiveTraits:
     """What the rest of the package may know of an objective, so that only `losses/` compares their names."""
 
+    name: str
     summary: str
     """Its command's line in `qlora-dist --help`."""
     description: str
@@ -34,6 +35,8 @@ class ObjectiveTraits:
     """The first is the default."""
     learning_rates: tuple[float, float] = (OptimizerSettings.learning_rate, 3e-5)
     """The defaults for an adapter, and for every weight. docs/benchmarks.md has the evidence for sft's."""
+    exact_context: bool | None = None
+    """The default of --exact_context. See `PromptFormat`."""
     accuracy_metrics: tuple[str, ...] = ()
     """The names of its accuracy and its margin, if it has those."""
     trl_configs: tuple[str, ...] = ()
@@ -62,8 +65,10 @@ _REFERENCE_FREE_LOSSES = ("orpo", "simpo")
 _TEXT_FLAGS = ("completion_column", "dataset_text_field", "response_template", "instruction_template")
 _PAIR_FLAGS = ("chosen_column", "rejected_column")
 
-OBJECTIVE_TRAITS = {
-    "sft": ObjectiveTraits(
+_ALL_TRAITS = (
+    ObjectiveTraits(
+        name="sft",
+        exact_context=True,
         summary="train on examples",
         description="Fine-tune a language model.",
         title="Fine-tune",
@@ -71,7 +76,8 @@ OBJECTIVE_TRAITS = {
         flags=("packing", "neftune_noise_alpha", "exact_context", "choices", *_TEXT_FLAGS, *RETAIN_FLAGS),
         trl_configs=("SFTConfig",),
     ),
-    "dpo": ObjectiveTraits(
+    ObjectiveTraits(
+        name="dpo",
         summary="train on pairs of a better and a worse answer",
         description="Train on pairs of a chosen and a rejected answer, by DPO, ORPO, SimPO and related losses.",
         title="DPO",
@@ -86,7 +92,8 @@ OBJECTIVE_TRAITS = {
         accuracy_metrics=("rewards/accuracies", "rewards/margins"),
         trl_configs=("DPOConfig",),
     ),
-    "kto": ObjectiveTraits(
+    ObjectiveTraits(
+        name="kto",
         summary="train on answers labelled good or bad",
         description="Train on answers that are labelled good or bad, by KTO.",
         title="KTO",
@@ -101,7 +108,8 @@ OBJECTIVE_TRAITS = {
         accuracy_metrics=("rewards/accuracies", "rewards/margins"),
         trl_configs=("KTOConfig",),
     ),
-    "grpo": ObjectiveTraits(
+    ObjectiveTraits(
+        name="grpo",
         summary="train on prompts, by rewards for the model's own answers",
         description="Train on prompts and rewards by GRPO, sampling from the model that is trained.",
         title="GRPO",
@@ -113,7 +121,9 @@ OBJECTIVE_TRAITS = {
         trl_configs=("GRPOConfig",),
         has_rewards=True,
     ),
-    "reward": ObjectiveTraits(
+    ObjectiveTraits(
+        name="reward",
+        exact_context=False,
         summary="train a reward model on pairs",
         description="Train a Bradley-Terry reward model on pairs of a chosen and a rejected answer.",
         title="Reward model",
@@ -124,17 +134,20 @@ OBJECTIVE_TRAITS = {
         trl_configs=("RewardConfig",),
         has_score_head=True,
     ),
-    "distill": ObjectiveTraits(
+    ObjectiveTraits(
+        name="distill",
+        exact_context=True,
         summary="train on prompts, to answer as a teacher would",
         description="Learn a teacher's next-token distributions, on the student's own answers or the data's.",
-        title="DISTILL",
+        title="Distillation",
         rows="prompts",
         flags=("beta", *_TEXT_FLAGS, *SAMPLING_FLAGS, *DISTILL_FLAGS),
         defaults={"beta": 1.0},
         trl_configs=("DistillationConfig", "GKDConfig"),
         has_teacher=True,
     ),
-}
+)
+OBJECTIVE_TRAITS = {it.name: it for it in _ALL_TRAITS}
 DEFAULT_OBJECTIVE = "sft"
 LOSS_TYPES = {name: it.loss_types for name, it in OBJECTIVE_TRAITS.items()}
 

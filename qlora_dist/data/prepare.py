@@ -16,6 +16,7 @@ import numpy as np
 
 from qlora_dist.config.choices import splits_by_label
 from qlora_dist.config.data import PER_DATASET_FLAGS, DatasetSpec, DataSettings, parse_dataset_specs
+from qlora_dist.config.objective import OBJECTIVE_TRAITS
 from qlora_dist.data.cache import (
     IGNORE_LABEL,
     Example,
@@ -26,13 +27,7 @@ from qlora_dist.data.cache import (
     file_digest,
     find_or_build_cache,
 )
-from qlora_dist.data.file_plan import image_base_folder
-from qlora_dist.data.framing import (
-    TrainedRowFormat,
-    adapt_formats_to_columns,
-    defaults_not_overridden,
-    unused_template_kwargs,
-)
+from qlora_dist.data.framing import TrainedRowFormat, adapt_formats_to_columns, defaults_not_overridden
 from qlora_dist.data.images import (
     ImageFileResolver,
     ImageIndex,
@@ -41,14 +36,12 @@ from qlora_dist.data.images import (
     ImageReadOptions,
 )
 from qlora_dist.data.in_memory import as_read_from_json, check_one_example
-from qlora_dist.data.parse.choices import Choices
 from qlora_dist.data.parse.unread import column_counts
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.read.files import read_rows
 from qlora_dist.data.read.sources import DataSource, find_eval_splits, report_skipped_files, resolve_source
-from qlora_dist.data.render.choices import with_choices_column
-from qlora_dist.data.render.examples import RowChunk, RowTokenizer, TokenizerTestCase
-from qlora_dist.data.render.mixed_rows import MixedRowTokenizer
+from qlora_dist.data.render.choices import Choices, with_choices_column
+from qlora_dist.data.render.examples import RowTokenizer, TokenizerTestCase
 from qlora_dist.data.render.prompt_format import (
     SHARED_DEFAULTS_KEY,
     Prompt,
@@ -56,21 +49,18 @@ from qlora_dist.data.render.prompt_format import (
     PromptFormat,
     PromptRenderer,
 )
-from qlora_dist.data.render.prompts import PromptTokenizer, RolloutOptions
+from qlora_dist.data.render.prompts import MixedRowTokenizer, PromptTokenizer, RolloutOptions
+from qlora_dist.data.render.template import unused_template_kwargs
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.data.source_plan import (
     SourcePlan,
     SourcePlanner,
     first_rows_have_images,
     trained_source_formats,
+    uses_chat_template,
 )
-from qlora_dist.data.summary import (
-    check_dropped_rows,
-    dataset_warnings,
-    summarise_dataset,
-    summarise_images,
-)
-from qlora_dist.data.tokenize import CACHE_RECORD_FILE, TokenCacheBuilder
+from qlora_dist.data.summary import dataset_warnings, summarise_dataset, summarise_images
+from qlora_dist.data.tokenize import CACHE_RECORD_FILE, TokenCacheBuilder, check_dropped_rows
 from qlora_dist.errors import InputError, UnfitFlag
 
 if TYPE_CHECKING:
@@ -129,6 +119,7 @@ class DataPipeline:
 
     def __post_init__(self) -> None:
         check_max_length(self.settings.max_length, self.context_length)
+        self.kind = OBJECTIVE_TRAITS[self.objective]
         image_token = self.processor.written_token if self.processor else None
         self._vocabulary = SpanTokenizer(self.tokenizer, image_token)
         templates = PromptFormat.from_settings(self.settings, self.tokenizer, self.start_date).chat_template
@@ -184,7 +175,7 @@ class DataPipeline:
             for row in given
             for inner in read_rows(path, dataclasses.replace(plan.options, in_memory_rows=[row]))
         ]
-        chunk = plan.converter(RowChunk(plan.files[path], flat, image_base_folder(path, self.settings)))
+        chunk = plan.converter(plan.chunk(path, flat))
         if chunk.bad_rows:
             index, bad = chunk.bad_rows[0]
             raise InputError(f"rows[{index}]: {bad.cause}", bad.fix)
@@ -206,9 +197,7 @@ class DataPipeline:
         """Tokenises a prompt in memory, with its images. A refusal calls it `name`."""
         index = ImageIndex(image_rules(self.processor, self.settings)) if self.processor else None
         try:
-            row: Any = as_read_from_json(0, {"prompt": prompt}).values
-            if isinstance(row, BadRow):
-                raise row
+            row: Any = as_read_from_json(0, {"prompt": prompt}).checked_values()
             row = index.mark_row_images(row, ["prompt"], (), Path.cwd()) if index else row
             ids = prompt_format.encode_prompt(self.tokenizer, row["prompt"], index)
         except BadRow as error:
@@ -220,22 +209,20 @@ class DataPipeline:
         if settings.prompt_template == "auto":
             settings = dataclasses.replace(settings, **formats)
         if (key := repr(settings)) not in self._row_tokenizers:
-            prompt_format = PromptFormat.from_settings(
-                settings, self.tokenizer, self.start_date, self.objective
-            )
+            prompt_format = PromptFormat.from_settings(settings, self.tokenizer, self.start_date, self.kind)
             prompt_format = dataclasses.replace(prompt_format, inherited=self._defaults)
             prompt_format = with_choices_column(prompt_format, (it := settings.asked_choices) and it.column)
             make: Callable[..., RowTokenizer] = RowTokenizer
             if rollouts := self.rollouts:
-                kind = MixedRowTokenizer if rollouts.takes_any_row else PromptTokenizer
-                make = functools.partial(kind, tools=rollouts.tools, keeps_answers=rollouts.keeps_answers)
+                sampled = MixedRowTokenizer if rollouts.takes_any_row else PromptTokenizer
+                make = functools.partial(sampled, tools=rollouts.tools, keeps_answers=rollouts.keeps_answers)
             self._row_tokenizers[key] = make(
                 formatter=PromptRenderer(prompt_format, self._vocabulary),
-                completion_only=settings.completion_only if self.objective == "sft" else None,
+                completion_only=settings.completion_only if self.kind.imitates else None,
                 length_limit=settings.max_length or self.context_length,
                 overlong=settings.overlong,
                 vocab_size=self.vocab_size,
-                objective=self.objective,
+                kind=self.kind,
                 image_rules=image_rules(self.processor, settings) if self.processor else None,
             )
         return self._row_tokenizers[key]
@@ -276,7 +263,7 @@ def prepare_data(
     if planner.settings.chat_template != settings.chat_template:
         logger.info("The tokenizer's chat template knows no images, so the processor's is used.")
     chat = next((plan for plan in plans if settings.chat_template or uses_chat_template(plan)), None)
-    if chat and objective != "reward" and (added := chat.converter.formatter.chat.added_end_of_turn()):
+    if chat and not pipeline.kind.has_score_head and (added := chat.formatter.chat.added_end_of_turn()):
         logger.info(f"The chat template does not end the last answer, so {added} is added.")
 
     build = TokenCacheBuilder(
@@ -343,9 +330,9 @@ def _trained_prompt_format(
     specimens: list[TokenizerTestCase],
 ) -> PromptFormat:
     """The prompt format that a run stores. A prompt that comes alone is formatted as the first source's are."""
-    formatter = plans[0].converter.formatter
+    formatter = plans[0].formatter
     shared = {} if plans[0].settings.has_legacy_rules else _shared_prompt_defaults(counts)
-    if any(plan.converter.formatter.format.system_prompt is not None for plan in plans):
+    if any(plan.formatter.format.system_prompt is not None for plan in plans):
         shared.pop("system_prompt", None)  # The flag has it.
     return dataclasses.replace(
         formatter.format,
@@ -376,7 +363,7 @@ def _inherited_formats(
 
 def _is_pretemplated(plan: SourcePlan, specimens: list[TokenizerTestCase]) -> bool:
     """Whether a source's prompts are joined as they are, being templated already or whole texts."""
-    formatter = plan.converter.formatter
+    formatter = plan.formatter
     files = [file for file in plan.files.values() if file.style == "raw" and file.shape.answer]
     if any(file.preferences and file.preferences.prompt is None for file in files):
         return True
@@ -401,7 +388,7 @@ def _shared_prompt_defaults(counts: Sequence[Mapping[str, int]]) -> PromptDefaul
 
 
 def _check_template_kwargs(plan: SourcePlan) -> None:
-    templates = plan.converter.formatter.format.chat_template
+    templates = plan.formatter.format.chat_template
     if (
         uses_chat_template(plan)
         and templates
@@ -450,15 +437,11 @@ def _find_sources(settings: DataSettings) -> tuple[list[DataSource], list[DataSo
     return training, find_eval_splits(training) if settings.eval_fraction is None else []
 
 
-def uses_chat_template(plan: SourcePlan) -> bool:
-    return any(file.style == "chat" for file in plan.files.values())
-
-
 def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], rollouts: object) -> str:
     """Hashes all that the tokens depend on: no path, and the date only if the template prints one."""
 
     def inputs(plan: SourcePlan) -> list[object]:
-        source, formatter = plan.source, plan.converter.formatter
+        source, formatter = plan.source, plan.formatter
         return [
             [(digests[path], path.suffixes[-2:], plan.files[path]) for path in source.files],
             (source.bounds, source.sheet, source.class_names, source.spec.limit, source.spec.weight),
@@ -476,7 +459,7 @@ def _token_cache_key(build: TokenCacheBuilder, digests: dict[Path, str], rollout
         [
             [list(map(inputs, group)) for group in (build.training, build.held_out)],
             (vocabulary.definition, vocabulary.named_tokens, vocabulary.adds_bos, vocabulary.tokens_in_text),
-            (converter.length_limit, converter.vocab_size, converter.objective, json.dumps(rollouts)),
+            (converter.length_limit, converter.vocab_size, converter.kind.name, json.dumps(rollouts)),
             (build.eval_fraction, build.deduplicate, build.stratifies, build.training[0].settings.choices),
             build.applies_weights,
             rules and (rules.processor.identity, rules.resolver.may_fetch),

@@ -1,39 +1,33 @@
-"""Turns a chunk of rows into examples that fit the length limit, and checks that a server would get the same tokens."""
+"""Turns a chunk of rows into examples that fit the length limit."""
 
 import dataclasses
-import datetime
-import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import compress, zip_longest
+from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NotRequired, TypedDict
+from typing import Any, ClassVar, NotRequired, TypedDict
 
 import numpy as np
 import xxhash
 
+from qlora_dist.config.objective import ObjectiveTraits
 from qlora_dist.data.cache import EXAMPLE_INDEX_DTYPE, PromptRecord
 from qlora_dist.data.file_plan import FilePlan
 from qlora_dist.data.images import ImageIndex, ImageInfo, ImageReadOptions
 from qlora_dist.data.parse.columns import ColumnUsage
 from qlora_dist.data.parse.images import IMAGE_MARKER, IMAGE_MARKER_START
-from qlora_dist.data.parse.rated import TiedRow
+from qlora_dist.data.parse.preferences import TiedRow
 from qlora_dist.data.parse.unread import ColumnAuditor
-from qlora_dist.data.parse.values import BadRow, Row
+from qlora_dist.data.parse.values import BadRow, Row, leaves
 from qlora_dist.data.render.prompt_format import (
     PromptRenderer,
     collapse_varied_defaults,
     refuse_images_outside_chat,
 )
-from qlora_dist.data.render.template import with_fixed_date, without_spaces
+from qlora_dist.data.render.template import without_spaces
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer, TokenizedTexts, read_pretokenized_row
 from qlora_dist.errors import InputError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-logger = logging.getLogger(__name__)
 
 _MAX_TOKENIZER_CASES = 6  # for each source
 _MAX_CASE_CHARACTERS = 500_000
@@ -83,18 +77,10 @@ class RowTokenizer:
     length_limit: int | None
     overlong: str | None
     vocab_size: int
-    objective: str = "sft"
+    kind: ObjectiveTraits
     image_rules: ImageReadOptions | None = None
 
     needs_answer: ClassVar[bool] = True
-
-    @property
-    def compares_answers(self) -> bool:
-        return self.objective in ("dpo", "kto", "reward")
-
-    @property
-    def keeps_pairs(self) -> bool:
-        return self.objective in ("dpo", "reward")
 
     def new_image_index(self, plan: FilePlan) -> ImageIndex | None:
         return ImageIndex(self.image_rules) if self.image_rules and plan.text_columns else None
@@ -113,14 +99,12 @@ class RowTokenizer:
         image_index = self.new_image_index(plan)
         # For a row's first side and its second, so that a pair is counted once.
         numbers = dict(plan.first_numbers)
-        accounts = [
+        auditors = [
             ColumnAuditor(plan.shape, hints, plan.label_is_class, Counter(), numbers) for _ in range(2)
         ]
         for position, row in enumerate(chunk.rows):
             try:
-                if isinstance(row.values, BadRow):
-                    raise row.values
-                values = row.values
+                values = row.checked_values()
                 if isinstance(values, TiedRow):
                     counts["tied"] += 1
                     continue
@@ -130,9 +114,9 @@ class RowTokenizer:
                     )
                 if plan.preferences:
                     margins[position] = plan.preferences.read_margin(values)
-                    own, verdicts = self._render_preference_row(values, plan, accounts)
+                    own, verdicts = self._render_preference_row(values, plan, auditors)
                 else:
-                    own = self._render_row(values, plan, accounts[0])
+                    own = self._render_row(values, plan, auditors[0])
                     verdicts = [False] * len(own)
             except BadRow as bad:
                 bad_rows.append((row.number, bad))
@@ -140,19 +124,19 @@ class RowTokenizer:
             examples += own
             are_bad += verdicts
             positions += [position] * len(own)
-        counts.update(accounts[0].counts | accounts[1].counts)
+        counts.update(auditors[0].counts | auditors[1].counts)
         collapse_varied_defaults(counts)
         counts["bad_rows"] = len(bad_rows)
         has_text = plan.shape.kind != "token ids"
         tokens = (
-            self._tokenize_texts(examples, counts, image_index) if has_text else _concat_token_rows(examples)
+            self._tokenize_texts(examples, counts, image_index) if has_text else concat_token_rows(examples)
         )
         specimens = pick_tokenizer_cases(examples, tokens, self.formatter.vocabulary) if has_text else []
         prompts = _prompt_hashes(examples, positions, len(chunk.rows))
         overlong = self.overlong or self._default_overlong_policy(plan, tokens)
-        if self.objective == "reward" and overlong == "whole_answers":
+        if self.kind.has_score_head and overlong == "whole_answers":
             overlong = "drop"  # The score is read after what follows the answer, so none of that can go.
-        if self.keeps_pairs:
+        if self.kind.has_pairs:
             tokens, kept = drop_broken_pairs(tokens, self.length_limit, overlong, counts)
             positions, are_bad = list(compress(positions, kept)), list(compress(are_bad, kept))
 
@@ -163,7 +147,8 @@ class RowTokenizer:
                     [rendered._replace(supervised=rendered.answer_spans)], image_index
                 ).mask
             ends = np.flatnonzero(mask & ~np.append(mask[1:], False)) + 1
-            return ends if self.objective == "sft" else ends[-1:]  # A preference is for all of them together.
+            # A preference is for all of them together.
+            return ends[-1:] if self.kind.compares_answers else ends
 
         ids, mask, index = _apply_length_limit(
             tokens, positions, are_bad, self.length_limit, overlong, answer_ends, counts
@@ -171,7 +156,7 @@ class RowTokenizer:
         index["first_prompt"], index["last_prompt"] = prompts[index["row"]].T
         index["margin"] = margins[index["row"]]
         index["digest"] += index["margin"].view(np.uint32)
-        if self.objective == "kto":
+        if self.kind.rows == "answers":
             index["continues"] = False  # A pair is two rows with a label each.
         seen = (image_index.images, list(image_index.looked_for)) if image_index else ({}, [])
         return TokenizedChunk(ids, mask, index, counts, bad_rows, specimens, *seen)
@@ -190,17 +175,17 @@ class RowTokenizer:
         return "split" if is_text and not has_marker else "whole_answers"
 
     def _render_preference_row(
-        self, values: dict[str, object], plan: FilePlan, accounts: list[ColumnAuditor]
+        self, values: dict[str, object], plan: FilePlan, auditors: list[ColumnAuditor]
     ) -> tuple[list[Any], list[bool]]:
         """Renders an example for each of the row's answers, with whether it is rejected; or none at all."""
         preferences = plan.preferences
         assert preferences
         sides = preferences.split_sides(values)
-        accounts[0].counts["repeats_prompt"] += preferences.repeats_prompt(sides)
+        auditors[0].counts["repeats_prompt"] += preferences.repeats_prompt(sides)
         examples: list[Any] = []
-        for side, own_accounts in zip(sides, accounts, strict=False):
+        for side, auditor in zip(sides, auditors, strict=False):
             try:
-                examples += self._render_row(side.row, plan, own_accounts)
+                examples += self._render_row(side.row, plan, auditor)
             except BadRow as bad:
                 if side is sides[0]:
                     raise
@@ -209,15 +194,15 @@ class RowTokenizer:
         return (examples, [not side.is_good for side in sides]) if len(examples) == len(sides) else ([], [])
 
     def _render_row(
-        self, values: dict[str, object], plan: FilePlan, accounts: ColumnAuditor
+        self, values: dict[str, object], plan: FilePlan, auditor: ColumnAuditor
     ) -> list[RenderedText] | list[tuple[np.ndarray, np.ndarray]]:
         shape = plan.shape
-        counts = accounts.counts
-        if (usage := accounts.begin_row(values)) is None:
+        counts = auditor.counts
+        if (usage := auditor.begin_row(values)) is None:
             return []
         if shape.kind == "token ids":
             example = read_pretokenized_row(usage, self.vocab_size, self.completion_only)
-            accounts.finish_row(usage, "", lambda _: "")
+            auditor.finish_row(usage, "", lambda _: "")
             return [example]
 
         def render(values: ColumnUsage, notes: Counter[str]) -> list[RenderedText]:
@@ -225,7 +210,7 @@ class RowTokenizer:
 
         examples = render(usage, counts)
         text = "".join(it.text for it in examples)
-        accounts.finish_row(usage, text, lambda other: "".join(it.text for it in render(other, Counter())))
+        auditor.finish_row(usage, text, lambda other: "".join(it.text for it in render(other, Counter())))
         if not text.isascii():
             self._check_text(text, plan.style, counts)
         is_empty = usage.has_empty_prompt or (shape.answer and usage[shape.main] == "")
@@ -256,7 +241,7 @@ class RowTokenizer:
         return tokens
 
 
-def _concat_token_rows(examples: list[tuple[np.ndarray, np.ndarray]]) -> TokenizedTexts:
+def concat_token_rows(examples: list[tuple[np.ndarray, np.ndarray]]) -> TokenizedTexts:
     return TokenizedTexts(
         np.concatenate([np.zeros(0, np.uint32), *(ids for ids, _ in examples)]),
         np.concatenate([np.zeros(0, bool), *(mask for _, mask in examples)]),
@@ -438,92 +423,6 @@ def merge_tokenizer_cases(specimens: list[TokenizerTestCase]) -> list[TokenizerT
     return [by_priority[priority] for priority in sorted(by_priority, reverse=True)[:_MAX_TOKENIZER_CASES]]
 
 
-def check_saved_tokenizer(
-    folder: Path,
-    specimens: list[TokenizerTestCase],
-    trained_with: "PreTrainedTokenizerBase",
-    date: datetime.date,
-    *,
-    trust_remote_code: bool,
-) -> str | None:
-    """Checks that the saved tokenizer and template give the trained ids, and returns a mismatch in words.
-
-    It logs the outcome and never raises, so it cannot cost a run its result.
-    """
-    if not specimens:
-        logger.info("The data has no text that the saved tokenizer could be checked on.")
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        vocabulary = SpanTokenizer(trained_with)
-        difference = next(
-            filter(None, (_tokenization_mismatch(it, saved, vocabulary, date) for it in specimens)), None
-        )
-    except Exception as error:
-        difference = f"using it fails with {type(error).__name__}: {error}"
-    if difference is None:
-        logger.info(
-            f"The saved tokenizer gives the ids that were trained on, in {len(specimens)} example(s)."
-        )
-        return None
-    mismatch = (
-        f"The tokenizer in {folder} does not give the ids that were trained on: {difference}. "
-        "The trained weights are whole, but a server that uses this tokenizer will prompt them in another way."
-    )
-    logger.warning(mismatch)
-    return mismatch
-
-
-def _tokenization_mismatch(
-    specimen: TokenizerTestCase,
-    saved: "PreTrainedTokenizerBase",
-    vocabulary: SpanTokenizer,
-    date: datetime.date,
-) -> str | None:
-    text, trained = specimen["text"], specimen["ids"]
-    bare = text.removeprefix(vocabulary.bos) if vocabulary.adds_bos else text
-    # A template spells out BOS, as some plain text does. For all other text, a server has the tokenizer add it.
-    adds_own = "request" not in specimen and vocabulary.with_bos(bare) == text
-    served = saved(bare if adds_own else text, add_special_tokens=adds_own, verbose=False)["input_ids"]
-    if adds_own and served[len(trained) :] == [saved.eos_token_id]:
-        served.pop()  # a tokenizer may add an EOS of its own
-    # In training no token spans the start of an answer. A server, given the whole text, cannot know of that.
-    if served not in (trained, _encode_unsplit(text, vocabulary)):
-        return f"in an example, {_describe_token_mismatch(trained, served, vocabulary, saved)}"
-
-    request = specimen.get("request")
-    if not request:
-        return None
-    template = with_fixed_date(saved.get_chat_template(tools=request["tools"]), date)
-    served = saved.apply_chat_template(
-        **request, chat_template=template, add_generation_prompt=True, return_dict=False
-    )
-    prompt = _encode_unsplit(text[: specimen["prompt_length"]], vocabulary)
-    return (
-        None
-        if served == prompt
-        else f"in a prompt, {_describe_token_mismatch(prompt, served, vocabulary, saved)}"
-    )
-
-
-def _encode_unsplit(text: str, vocabulary: SpanTokenizer) -> list[int]:
-    return vocabulary.encode([RenderedText(text, [], [])]).ids.tolist()
-
-
-def _describe_token_mismatch(
-    trained: list[int], served: list[int], vocabulary: SpanTokenizer, saved: "PreTrainedTokenizerBase"
-) -> str:
-    place = next(n for n, (ours, theirs) in enumerate(zip_longest(trained, served)) if ours != theirs)
-    return (
-        f"from token {place + 1} on, training had {vocabulary.ids_to_tokens(trained[place : place + 4])}, "
-        f"and it gives {saved.convert_ids_to_tokens(served[place : place + 4])}"
-    )
-
-
 def _is_plain_json(value: object) -> bool:
     """Whether a value survives the cache's JSON. A date does not, nor does the spelling of 1.50."""
-    if isinstance(value, dict | list):
-        return all(map(_is_plain_json, value.values() if isinstance(value, dict) else value))
-    return type(value) in (str, int, float, bool, type(None))
+    return all(type(it) in (str, int, float, bool, type(None)) for it in leaves(value))

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from qlora_dist.config.data import (
     DATA_RULES_VERSION,
+    PER_DATASET_FLAGS,
     DataSettings,
     is_null_string,
-    parse_format_string,
     unescape_newlines,
 )
 from qlora_dist.config.flags import split_comma_list
+from qlora_dist.config.objective import OBJECTIVE_TRAITS, ObjectiveTraits
 from qlora_dist.data.images import ImageIndex
 from qlora_dist.data.parse.columns import ColumnUsage, canonical_name
 from qlora_dist.data.parse.conversation import (
@@ -31,13 +32,14 @@ from qlora_dist.data.parse.conversation import (
 from qlora_dist.data.parse.images import IMAGE_MARKER_START
 from qlora_dist.data.parse.preferences import PreferenceColumns, PreferenceFlags
 from qlora_dist.data.parse.shapes import SCHEMA_FIX, ColumnHints, RowSchema, detect_schema
-from qlora_dist.data.parse.values import BadRow, as_text, column_key
-from qlora_dist.data.render.masks import ChatMasker, ChatMaskerFactory
+from qlora_dist.data.parse.values import BadRow, as_text
+from qlora_dist.data.render.masks import ChatMasker, ChatMaskerFactory, MaskRules
 from qlora_dist.data.render.template import Templates, choose_templates
 from qlora_dist.data.render.tokens import (
     PlainTextRenderer,
     RenderedText,
     SpanTokenizer,
+    format_columns,
     read_pretokenized_row,
 )
 
@@ -89,45 +91,25 @@ class PromptFormat:
         settings: DataSettings,
         tokenizer: "PreTrainedTokenizerBase",
         date: datetime.date,
-        objective: str = "sft",
+        kind: ObjectiveTraits = OBJECTIVE_TRAITS["sft"],
     ) -> "PromptFormat":
         """Builds the prompt format of a run that starts on `date`."""
         exact_context = settings.exact_context
-        if exact_context is None and (settings.has_legacy_rules or objective == "reward"):
+        if exact_context is None and settings.has_legacy_rules:
             exact_context = False
-        elif (
-            exact_context is None
-            and objective in ("sft", "distill")
-            and settings.completion_only is not False
-        ):
-            exact_context = True
-        system_prompt, input_separator = (
-            None if not settings.has_legacy_rules and is_null_string(it) else it
-            for it in (settings.system_prompt, settings.input_separator)
-        )
-        return cls(
+        elif exact_context is None and not (kind.exact_context and settings.completion_only is False):
+            exact_context = kind.exact_context
+        bare = cls(
             chat_template=choose_templates(
                 settings.chat_template, tokenizer.chat_template, has_bos=bool(tokenizer.bos_token)
             ),
             date=date.isoformat(),
-            chat_template_kwargs=dict(settings.chat_template_kwargs or {}),
-            exact_context=exact_context,
-            prompt_template=settings.prompt_template,
-            no_input_template=settings.no_input_template,
-            system_prompt=system_prompt,
-            drop_system_message=settings.drop_system_message,
-            input_separator=input_separator,
-            prompt_column=settings.prompt_column,
-            completion_column=settings.completion_column,
-            option_index_base=settings.option_index_base,
-            text_column=settings.dataset_text_field,
-            ignore_columns=split_comma_list(settings.ignore_columns),
-            response_template=settings.response_template and unescape_newlines(settings.response_template),
-            instruction_template=settings.instruction_template
-            and unescape_newlines(settings.instruction_template),
             rules=settings.rules,
-            is_scored=objective == "reward",
+            is_scored=kind.has_score_head,
         )
+        flags = {name: getattr(settings, name) for name in PER_DATASET_FLAGS}
+        ignored = split_comma_list(settings.ignore_columns)
+        return bare.with_flags(flags | {"exact_context": exact_context, "ignore_columns": ignored})
 
     @classmethod
     def default(cls, tokenizer: "PreTrainedTokenizerBase") -> "PromptFormat":
@@ -145,6 +127,21 @@ class PromptFormat:
     def to_json(self) -> dict[str, Any]:
         """Returns the form in which a run stores the prompt format."""
         return dataclasses.asdict(self)
+
+    def with_flags(self, flags: Mapping[str, Any]) -> "PromptFormat":
+        """Returns the format with data flags, as they are typed, in place of its own."""
+        changes = {"text_column" if name == "dataset_text_field" else name: it for name, it in flags.items()}
+        for name in ("response_template", "instruction_template"):
+            if isinstance(marker := changes.get(name), str):
+                changes[name] = unescape_newlines(marker)
+        for name in ("system_prompt", "input_separator"):
+            if not self.has_legacy_rules and is_null_string(str(changes.get(name, ""))):
+                changes[name] = None
+        if changes.get("chat_template_kwargs", {}) is None:
+            changes["chat_template_kwargs"] = {}
+        if not isinstance(ignored := changes.get("ignore_columns", []), list):
+            changes["ignore_columns"] = split_comma_list(str(ignored or ""))
+        return self.from_json({name: changes.get(name, value) for name, value in self.to_json().items()})
 
     @property
     def has_legacy_rules(self) -> bool:
@@ -167,6 +164,14 @@ class PromptFormat:
         name = "chat_template_kwargs"
         return self.inherited.get(name, {}) | self.chat_template_kwargs | self.shared.get(name, {})
 
+    @property
+    def separator(self) -> str:
+        """What stands between a prompt's columns in a chat template."""
+        given = (
+            self.inherited.get("input_separator") if self.input_separator is None else self.input_separator
+        )
+        return "\n\n" if given is None else unescape_newlines(given)
+
     def with_overrides(
         self, system_prompt: str | None, variables: Mapping[str, object] | None
     ) -> "PromptFormat":
@@ -181,16 +186,15 @@ class PromptFormat:
             shared={},
         )
 
-    @property
+    @cached_property
     def hints(self) -> ColumnHints:
         """What the settings say about a file's columns."""
-        fields = [name for _, name in parse_format_string(self.prompt_template) if name]
         return ColumnHints(
             prompt=tuple(self.prompt_column) if isinstance(self.prompt_column, list) else self.prompt_column,
             answer=self.completion_column,
             text=self.text_column,
             index_base=self.option_index_base,
-            format_fields=tuple(map(column_key, fields)),
+            format_fields=tuple(format_columns(self.prompt_template)),
             format_ends_in_field=bool(re.search(r"\}(\s|\\n|<[^<>]*>)*$", self.prompt_template)),
             has_marker=self.response_template is not None,
             ignored=frozenset(map(canonical_name, self.ignore_columns)),
@@ -239,9 +243,7 @@ class PromptRenderer:
             datetime.date.fromisoformat(given.date),
             given.variables,
             self.vocabulary,
-            exact_context=given.exact_context,
-            is_strict=not given.has_legacy_rules,
-            is_scored=given.is_scored,
+            MaskRules(given.exact_context, is_strict=not given.has_legacy_rules, is_scored=given.is_scored),
         )
 
     @cached_property
@@ -275,7 +277,7 @@ class PromptRenderer:
 
     def choose_style(self, shape: RowSchema, sample: list[dict[str, object]]) -> str:
         """Chooses how a file's prompts and answers are joined, by a `sample` of its rows."""
-        if shape.kind in ("token ids", "plain text"):
+        if not shape.has_prompt:
             return "raw"
         if shape.kind == "conversation" or any(row_has_messages(values, shape) for values in sample):
             return "chat"
@@ -343,13 +345,11 @@ class PromptRenderer:
         return conversation.messages[is_runs:]
 
     def _read_conversation(self, values: Mapping[str, object], shape: RowSchema) -> Conversation:
-        given = self.format.input_separator
-        given = self.format.inherited.get("input_separator") if given is None else given
-        separator = "\n\n" if given is None else unescape_newlines(given)
+        given = self.format
         conversation = read_conversation(
-            values, shape, self.format.system_prompt, separator, drops_system=self.format.drop_system_message
+            values, shape, given.system_prompt, given.separator, drops_system=given.drop_system_message
         )
-        default = self.format.default_system_prompt
+        default = given.default_system_prompt
         if default is None or conversation.messages[0]["role"] in ("system", "developer"):
             return conversation
         return dataclasses.replace(
@@ -450,7 +450,7 @@ class PromptRenderer:
         hints = self.format.hints
         values = ColumnUsage({"messages": prompt} if isinstance(prompt, list) else prompt, hints.ignored)
         found = detect_schema(values, hints) or detect_schema(values, hints, needs_answer=False)
-        if pair := PreferenceColumns.detect(values, PreferenceFlags("dpo"), hints):
+        if pair := PreferenceColumns.detect(values, PreferenceFlags(), hints):
             with suppress(BadRow):  # Its prompt may be whole though an answer is lacking.
                 values, found = ColumnUsage(pair.split_sides(values)[0].row), pair.shape
         if found is None:
