@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -48,6 +49,8 @@ _INSTALL_LLAMA_CPP_FIX = (
 _SERVER_TOP_LOG_PROBS = 20
 _REQUEST_TIMEOUT_SECONDS = 3600
 _GREEDY = {"temperature": 0, "repeat_penalty": 1}
+# The server parses even a plain completion, which fails only on bytes that are not UTF-8. Releases word it differently.
+_NOT_UTF8 = re.compile("Failed to parse input at pos|does not match the expected .* format")
 
 CHECK_MAX_NEW_TOKENS = 256
 _COMPARED_TOKENS = 24
@@ -172,23 +175,32 @@ class LlamaServerClient:
 
     def generate(self, prompt: Sequence[int], max_new_tokens: int) -> tuple[list[int], bool]:
         """Return the greedy completion's tokens, and whether it stopped by itself."""
-        found = self.request_json(
-            "/completion", {"prompt": prompt, "n_predict": max_new_tokens, "return_tokens": True, **_GREEDY}
-        )
+        if not (found := self._complete(prompt, n_predict=max_new_tokens, return_tokens=True)):
+            raise ExportFailed(
+                "in llama.cpp the model writes bytes that are not UTF-8, and llama-server refuses to return them.",
+                "If `qlora-dist generate` shows broken characters too, train the model further. Otherwise give a"
+                " finer --gguf_type, such as f16.",
+            )
         return found["tokens"], found["stop_type"] == "eos"
 
     def stops_at(self, prompt: Sequence[int], token: int) -> bool:
         """Whether the server ends a completion at `token`, when that is forced."""
-        forced = {"prompt": prompt, "n_predict": 2, "logit_bias": [[token, 1e4]], **_GREEDY}
-        return self.request_json("/completion", forced)["stop_type"] == "eos"
+        return self._complete(prompt, n_predict=2, logit_bias=[[token, 1e4]]).get("stop_type") == "eos"
 
     def next_token_probs(self, prompt: Sequence[int]) -> dict[int, float]:
-        """Return the top next tokens' probabilities. The server lists none where that token is half a character."""
-        found = self.request_json(
-            "/completion", {"prompt": prompt, "n_predict": 1, "n_probs": _SERVER_TOP_LOG_PROBS, **_GREEDY}
-        )
+        """Return the top next tokens' probabilities. The server lists none where that token is part of a character."""
+        found = self._complete(prompt, n_predict=1, n_probs=_SERVER_TOP_LOG_PROBS)
         steps = found.get("completion_probabilities") or [{"top_logprobs": []}]
         return {it["id"]: math.exp(it["logprob"]) for it in steps[0]["top_logprobs"]}
+
+    def _complete(self, prompt: Sequence[int], **options: object) -> dict[str, Any]:
+        """Return the server's answer with a greedy completion. It is empty if that is not UTF-8."""
+        try:
+            return self.request_json("/completion", {"prompt": prompt, **options, **_GREEDY})
+        except LlamaServerError as error:
+            if _NOT_UTF8.search(str(error)):
+                return {}
+            raise
 
 
 @contextlib.contextmanager
@@ -339,6 +351,12 @@ def check_gguf_file(
                 by_fine_tune += [
                     _total_variation(trained[tokens], it[tokens]) for it in trial.untrained[place : place + 1]
                 ]
+    if not by_export:
+        raise ExportFailed(
+            "every token of the completions is only part of a character, for which llama-server gives no"
+            " probabilities.",
+            "Give other prompts as --dataset.",
+        )
     return GgufCheckResult(
         prompts=len(trials),
         same_answers=sum(tokens == it.answer for (tokens, _), it in zip(answers, trials, strict=True)),

@@ -9,6 +9,7 @@ import signal
 import gguf
 import psutil
 import pytest
+from transformers import AutoTokenizer
 
 from qlora_dist.export import gguf as job
 from qlora_dist.export.llama_cpp import (
@@ -19,7 +20,7 @@ from qlora_dist.export.llama_cpp import (
     report_gguf_check,
     start_llama_server,
 )
-from tests.export.gguf.conftest import ANSWERS
+from tests.export.gguf.conftest import ANSWERS, save_model
 from tests.ranks import command
 
 pytestmark = pytest.mark.slow
@@ -106,6 +107,25 @@ def test_a_terminated_export_leaves_no_file_and_no_server(llama_cpp, trained, tm
     assert list(tmp_path.iterdir()) == [tmp_path / "server"] and not psutil.pid_exists(
         int((tmp_path / "server").read_text())
     )
+
+
+def test_a_completion_that_is_not_utf8_is_named_and_part_of_a_character_is_passed_over(
+    llama_cpp, tmp_path, monkeypatch
+):
+    model = save_model(tmp_path / "model", "instruct")
+    *_, last_byte = AutoTokenizer.from_pretrained(model).encode("鑫")
+    llama_cpp.convert_to_gguf(model, tmp_path / "model.gguf", "f16")
+    ask, forced = LlamaServerClient.request_json, {"logit_bias": [[last_byte, 1e4]]}
+    monkeypatch.setattr(
+        LlamaServerClient,
+        "request_json",
+        lambda self, path, body=None: ask(self, path, body and body | forced),
+    )
+    with start_llama_server(llama_cpp.server, tmp_path / "model.gguf", 512) as server:
+        assert server.next_token_probs([5, 600]) == {}
+        assert not server.stops_at([5, 600], last_byte)
+        with pytest.raises(ExportFailed, match="bytes that are not UTF-8"):
+            server.generate([5, 600], 4)
 
 
 def test_without_llama_cpp_it_says_how_to_install_it_before_any_work(tmp_path):
