@@ -30,7 +30,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.generation.scheduler import DecodingPlan
 from qlora_dist.kernels.layers import matmul
 from qlora_dist.kernels.registry import DEVICE_SPECIFIC_KERNELS
-from qlora_dist.memory.network_tuner import gathered_group_sizes
+from qlora_dist.memory.network import gathered_group_sizes
 from qlora_dist.memory.options import describe_memory_plan
 from qlora_dist.memory.planner import DataLengths
 from qlora_dist.memory.step_plan import StepPlan, explain_out_of_memory, make_memory_planner, plan_step

@@ -24,9 +24,8 @@ from qlora_dist.generation.sampling import Request
 from qlora_dist.kernels.divergence import TeacherLogits
 from qlora_dist.kernels.head import LMHeadOptions, LMHeadWeights, VocabShards, with_whole_weight
 from qlora_dist.losses.base import ExampleGroup
-from qlora_dist.memory.sizes import measure_model_sizes
+from qlora_dist.memory.sizes import TeacherSizes, measure_model_sizes
 from qlora_dist.memory.step_plan import plan_teacher_step
-from qlora_dist.memory.teacher import TeacherSizes
 from qlora_dist.models.adapter_switch import FrozenLora, as_frozen_loras, plain_lora_layers
 from qlora_dist.models.load import WeightReader, model_fingerprint
 from qlora_dist.models.lora import layers_to_leave_unquantized

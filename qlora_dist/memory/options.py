@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qlora_dist.config.model import STRATEGY_TRAITS, StrategyTraits
 from qlora_dist.config.training import OptimizerName, OptimizerSettings
-from qlora_dist.memory.teacher import TeacherSizes
+from qlora_dist.memory.sizes import TeacherSizes
 from qlora_dist.models.quant_formats import DequantCacheLevel
 
 _MIB = 2**20

@@ -40,8 +40,7 @@ from qlora_dist.memory.candidates import RankWorkload, candidate_options
 from qlora_dist.memory.estimate import MemoryEstimate, estimate_memory
 from qlora_dist.memory.options import MemoryOptions, ParallelSetup
 from qlora_dist.memory.sampling import SamplingPlan, SamplingPlanner, SamplingWorkload, share_of_rollouts
-from qlora_dist.memory.sizes import ModelSizes
-from qlora_dist.memory.teacher import TeacherSizes
+from qlora_dist.memory.sizes import ModelSizes, TeacherSizes
 from qlora_dist.models.quant_formats import DequantCacheLevel
 
 # Room for the allocator's fragments and the estimate's error.

@@ -7,17 +7,18 @@ from typing import Literal
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from qlora_dist.kernels.registry import Kernel, Kernels
 from qlora_dist.memory.activations import ActivationSizes, find_expert_group, measure_activations
-from qlora_dist.memory.decoding_sizes import DecodingSizes, measure_decoding
 from qlora_dist.models.attention import find_recurrent_layers
 from qlora_dist.models.meta_model import MetaModel, VisionEncoderPlan
 from qlora_dist.models.patching import frozen_embedding_and_head
 from qlora_dist.models.quant_formats import DequantCacheLevel
 from qlora_dist.models.quantize import BLOCK_SIZE, PADDED_MODES
+from qlora_dist.models.replica import can_replicate
 from qlora_dist.models.skeleton import (
+    attention_head_shapes,
     config_has_dropout,
     find_decoder_blocks,
     find_fused_experts,
@@ -44,6 +45,9 @@ _WEIGHTS_FOR_A_SCALE_BYTE = {"mxfp4": 32, "nvfp4": 4, "int4": 10}
 MAX_REFERENCE_LAYER_NUMEL = 2**30
 """In weights. The reference holds one layer at a time in float32, and leaves out a block with a larger one."""
 
+# A recurrent layer's state for one sequence, for each unit of the model's width: twice that, of 128 float32 each.
+_RECURRENT_STATE_BYTES = 1024
+
 
 @dataclass(frozen=True)
 class VisionEncoderSizes:
@@ -60,7 +64,7 @@ class VisionEncoderSizes:
     is_adapted: bool = False
 
 
-def measure_vision_encoder(
+def _measure_vision_encoder(
     plan: VisionEncoderPlan | None, decoder_width: int, item: int
 ) -> VisionEncoderSizes:
     if plan is None:
@@ -85,6 +89,42 @@ def measure_vision_encoder(
         bytes_per_token=(2 * depths * decoder_width + kept) * item,
         flops_per_token=2.0 * plan.elements * patches_per_token,
         is_adapted=plan.is_adapted,
+    )
+
+
+@dataclass(frozen=True)
+class DecodingSizes:
+    """What a plan for decoding must know of a model, in bytes."""
+
+    config: PreTrainedConfig
+    is_paged: bool
+    """Whether the KV cache is paged, as far as the kernels tell. A run also tries it."""
+    can_replicate: bool
+    token_bytes: int
+    """A token's keys and values, in all blocks."""
+    state_bytes: int
+    """A sequence's recurrent state."""
+    expanded_bytes: int
+    """A token's keys and values in one block, repeated for each query head."""
+    dense_bytes: int
+    """All weights in the compute dtype. A tied LM head counts once."""
+
+
+def _measure_decoding(meta_model: MetaModel) -> DecodingSizes:
+    bare, item = meta_model.bare, meta_model.storage.compute.itemsize
+    text, shapes = bare.config.get_text_config(), attention_head_shapes(bare.config)
+    widths = [2 * shape.key_heads * shape.size for shape in shapes]
+    if latent := getattr(text, "qk_nope_head_dim", None):
+        widths.append(text.num_attention_heads * (latent + text.qk_rope_head_dim + text.v_head_dim))
+    recurrent = find_recurrent_layers(bare)
+    return DecodingSizes(
+        config=bare.config,
+        is_paged=not meta_model.tower and meta_model.kernels >= {Kernel.PREFIX_TREE, Kernel.HEAD},
+        can_replicate=can_replicate(meta_model),
+        token_bytes=max(widths, default=1) * len(find_decoder_blocks(bare)) * item,
+        state_bytes=len(recurrent) * text.hidden_size * _RECURRENT_STATE_BYTES if recurrent else 0,
+        expanded_bytes=max([*widths, *(2 * shape.heads * shape.size for shape in shapes)], default=0) * item,
+        dense_bytes=sum(it.numel() for it in bare.parameters()) * item,
     )
 
 
@@ -282,8 +322,8 @@ def measure_model_sizes(meta_model: MetaModel, *, on_cpu: bool, is_frozen: bool 
         kept_bytes={"nothing": 0, "scales": scales, "weights": item * quantized},
         dense_expert_bytes=item * _dense_expert_elements(meta_model, on_cpu=on_cpu),
         reference_bytes=_reference_check_bytes(meta_model, blocks),
-        tower=measure_vision_encoder(meta_model.tower, bare.get_input_embeddings().weight.shape[-1], item),
-        decoding=measure_decoding(meta_model),
+        tower=_measure_vision_encoder(meta_model.tower, bare.get_input_embeddings().weight.shape[-1], item),
+        decoding=_measure_decoding(meta_model),
         widest_layer=max((max(weight.shape) for weight in layers), default=0),
     )
 
@@ -421,3 +461,27 @@ def count_forward_flops(sizes: ModelSizes, work: UpdateTokens) -> float:
     """Count the FLOPs of one forward pass over an update's text."""
     one_more = dataclasses.replace(work, extra_forward_passes=work.extra_forward_passes + 1)
     return count_flops(sizes, one_more) - count_flops(sizes, work)
+
+
+@dataclass(frozen=True)
+class TeacherSizes:
+    """A teacher, as far as a plan depends on it."""
+
+    model: ModelSizes
+    shares_base: bool
+    """Whether it is the student's base, with any adapter of its own."""
+    extra_tokens: int = 0
+    """The most by which its template makes an example longer than the student's."""
+    takes_batches: bool = True
+    """False if examples would change each other's logits, so that each must be a micro-batch."""
+    has_mixture: bool = False
+    """Whether the divergence is the JSD, which mixes both distributions."""
+
+    def in_own_template(self, work: UpdateTokens) -> UpdateTokens:
+        """The student's `work`, as the teacher gets it."""
+        length = work.length + self.extra_tokens
+        return dataclasses.replace(work, tokens=work.tokens * length / work.length, length=length)
+
+    def count_flops(self, work: UpdateTokens) -> float:
+        """Of its pass over what is `work` to the student."""
+        return count_forward_flops(self.model, self.in_own_template(work))

@@ -14,8 +14,13 @@ from qlora_dist.distributed.strategy import ParallelLayout
 from qlora_dist.errors import ExplainedError
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.memory.candidates import RankWorkload
-from qlora_dist.memory.estimate import MemoryEstimate, bytes_between_updates
-from qlora_dist.memory.network_tuner import NetworkTuner
+from qlora_dist.memory.estimate import (
+    MemoryEstimate,
+    bytes_between_updates,
+    bytes_in_teacher_pass,
+    teacher_engine,
+)
+from qlora_dist.memory.network import NetworkTuner
 from qlora_dist.memory.options import (
     GradientCheckpointing,
     ParallelSetup,
@@ -31,7 +36,6 @@ from qlora_dist.memory.planner import (
 )
 from qlora_dist.memory.sampling import MAX_CPU_BATCH, MAX_GPU_BATCH, SamplingPlanner
 from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
-from qlora_dist.memory.teacher_estimate import bytes_in_teacher_pass, teacher_engine
 from qlora_dist.memory.weights import shards_vocabulary
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.replica import ReplicaForm, can_replicate

@@ -11,10 +11,10 @@ from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.distributed.speeds import measure_matmul_flops
 from qlora_dist.kernels.layers import matmul
+from qlora_dist.memory.network import count_exchanges, count_gathers, count_replica_reductions
 from qlora_dist.memory.planner import DataLengths, Hardware, MemoryPlan
 from qlora_dist.memory.sampling import SamplingPlan
 from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops
-from qlora_dist.memory.traffic import count_exchanges, count_gathers, count_replica_reductions
 from qlora_dist.training.schedule import Intervals
 
 SAMPLED_ROWS = 64

@@ -35,8 +35,7 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.optimizer import PassiveTrainingArguments
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.losses.base import ExampleGroup
-from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, count_flops, count_forward_flops
-from qlora_dist.memory.teacher import TeacherSizes
+from qlora_dist.memory.sizes import ModelSizes, TeacherSizes, UpdateTokens, count_flops, count_forward_flops
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import shows_progress_bars
 from qlora_dist.training.schedule import Evaluation, Intervals

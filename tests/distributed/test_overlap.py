@@ -35,7 +35,7 @@ def record_events(folder, checkpointed, ahead):
     from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
     from qlora_dist.kernels import head
-    from qlora_dist.memory import candidates, network_tuner
+    from qlora_dist.memory import candidates, network
     from qlora_dist.training.trainer import Trainer
 
     events, pending = [], {}
@@ -81,7 +81,7 @@ def record_events(folder, checkpointed, ahead):
             setattr(dist.ProcessGroup, name, noting_start("gather" if name in GATHERS else name, start))
     dist.Work.wait, LlamaDecoderLayer.forward = noting_wait, noting_block
     head._vocabulary_tiles, Trainer.train_step = noting_tiles, noting_step
-    network_tuner._PREFETCH_THRESHOLD = 0 if ahead == 2 else math.inf
+    network._PREFETCH_THRESHOLD = 0 if ahead == 2 else math.inf
     if not checkpointed:
         candidates._weight_cache_levels = lambda *_: [(False, "nothing")]  # Or the blocks stay gathered.
 

@@ -15,7 +15,7 @@ from benchmarks.processes import write_examples
 from benchmarks.random_model import write_config
 from qlora_dist.config.settings import Settings
 from qlora_dist.distributed.speeds import Link, MeasuredSpeeds
-from qlora_dist.memory.network_tuner import NetworkTuner
+from qlora_dist.memory.network import NetworkTuner
 from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, Hardware, MemoryPlanner
 from tests import reference as plain
 from tests.gpu.checks import needs_deepspeed

@@ -19,12 +19,10 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.kernels.registry import Kernel
 from qlora_dist.losses.base import ExampleGroup
-from qlora_dist.memory.estimate import estimate_memory
+from qlora_dist.memory.estimate import bytes_in_teacher_pass, estimate_memory
 from qlora_dist.memory.options import MemoryOptions, ParallelSetup
 from qlora_dist.memory.planner import DataLengths, Hardware, MemoryPlanner
-from qlora_dist.memory.sizes import measure_model_sizes
-from qlora_dist.memory.teacher import TeacherSizes
-from qlora_dist.memory.teacher_estimate import bytes_in_teacher_pass
+from qlora_dist.memory.sizes import TeacherSizes, measure_model_sizes
 from qlora_dist.models.source import open_model
 from qlora_dist.training.callbacks import MFU_FIELD, ThroughputMeter
 from qlora_dist.training.updates import Update
