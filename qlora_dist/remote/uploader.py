@@ -5,14 +5,14 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from qlora_dist.remote.lease import Lease
-from qlora_dist.remote.publish import RESULT_KEY, Publisher
 from qlora_dist.remote.snapshots import Catalog, Snapshot, StoredFile, marker_for
 from qlora_dist.remote.store import Store, StoreError
+from qlora_dist.result import METRICS_FILE
 from qlora_dist.runtime import launch
 from qlora_dist.runtime.files import file_digest
 
@@ -23,6 +23,10 @@ LIVE_SECONDS = 30.0
 FIRST_RETRY_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 30.0
 _WARN_AGAIN_SECONDS = 600.0
+
+
+RESULT_KEY = "result.json"
+"""It is deleted first and copied last, so while it is there, the files beside it belong to it."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class Uploader:
         self._store, self._lease, self._catalog = store, lease, catalog
         self._lineage, self._live_files = lineage, live_files
         self._keep = 0
-        self._publisher = Publisher(store, self._note_progress)
+        self._publisher = _Publisher(store, self._note_progress)
         self._numbers = itertools.count(1)
         self._changed = threading.Condition()
         self._waiting: list[Upload] = []
@@ -282,3 +286,57 @@ class Uploader:
             self._last_warning = now
         self.last_error = error
         self._failing_since = self._failing_since or now
+
+
+def _published_names(snapshot: Snapshot) -> set[str]:
+    """All but the checkpoint, the hidden best weights and, until there is a result, the completions."""
+    return {
+        name
+        for name in snapshot.files
+        if not name.startswith((f"{snapshot.checkpoint}/", ".best-"))
+        and (RESULT_KEY in snapshot.files or name != "completions.jsonl")
+    }
+
+
+class _Publisher:
+    """Keeps plain copies of one snapshot at the top of the URL, where people and other tools read the results.
+
+    It overwrites and deletes only what some snapshot holds too.
+    """
+
+    def __init__(self, store: Store, on_progress: Callable[[], None]) -> None:
+        self._store = store
+        self._on_progress = on_progress
+        self._shown: dict[str, str | None] = {}
+        """The digest of each name that this job has put right; None for one that it has cleared."""
+
+    def publish(self, snapshot: Snapshot, known: Collection[Snapshot]) -> None:
+        wanted: dict[str, str | None] = {name: None for it in known for name in _published_names(it)}
+        wanted |= {name: snapshot.files[name].sha256 for name in _published_names(snapshot)}
+        if METRICS_FILE not in snapshot.files:
+            wanted.pop(METRICS_FILE, None)  # It goes up as it grows.
+        names = sorted(name for name in wanted if self._shown.get(name, "") != wanted[name])
+        if RESULT_KEY in names:
+            names = [*(it for it in names if it != RESULT_KEY), RESULT_KEY]
+            self._clear(RESULT_KEY, wanted[RESULT_KEY], snapshot.job, known)
+        for name in names:
+            if not self._clear(name, wanted[name], snapshot.job, known) and wanted[name]:
+                self._store.copy(snapshot.key_of(name), name)
+            self._shown[name] = wanted[name]
+            self._on_progress()
+
+    def _clear(self, name: str, wanted: str | None, job: str, known: Collection[Snapshot]) -> bool:
+        """Returns whether `name` is as wanted already. If not, makes way, and keeps aside a file that isn't ours."""
+        store = self._store
+        if store.info(name) is None:
+            return False
+        if (found := store.digest(name, self._on_progress)) == wanted:
+            return True
+        is_ours = name == METRICS_FILE or any(it.digests.get(name) == found for it in known)
+        if wanted and not is_ours:
+            aside = f"replaced-{job}/{name}"
+            store.copy(name, aside)
+            logger.warning(f"{store.url_of(name)} is in no snapshot, so it is kept as {store.url_of(aside)}.")
+        if is_ours or wanted:
+            store.delete(name)
+        return False

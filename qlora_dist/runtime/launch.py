@@ -124,6 +124,18 @@ def unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+@contextlib.contextmanager
+def noting_signals(*numbers: int) -> Iterator[list[int]]:
+    """Lists these signals as they come, so that none breaks into a step of the work."""
+    received: list[int] = []
+    before = {it: signal.signal(it, lambda number, _: received.append(number)) for it in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 class StopListener:
     """Listens for requests to stop: signals, the STOP file and the time limit."""
 

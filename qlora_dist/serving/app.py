@@ -96,9 +96,8 @@ async def _stream(writer: ResponseWriter, updates: AsyncIterator[ChoiceUpdate]) 
         async for update in updates:
             if text := events(writer.chunks(update)):
                 yield text
-                await asyncio.sleep(
-                    0
-                )  # With a full queue, nothing else would let the loop see a client leave.
+                # With a full queue, nothing else would let the loop see a client leave.
+                await asyncio.sleep(0)
         yield events(writer.closing_chunks()) + "data: [DONE]\n\n"
     except ApiError as error:
         yield events([error.body])

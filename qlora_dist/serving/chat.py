@@ -16,12 +16,11 @@ from qlora_dist.data.parse.messages import Message
 from qlora_dist.errors import ExitCode, InputError
 from qlora_dist.generation.sampling import Request, sample_seeds
 from qlora_dist.generation.scheduler import Scheduler
+from qlora_dist.runtime.launch import noting_signals
 from qlora_dist.runtime.logs import escape_control_chars
-from qlora_dist.serving.choices import Choice
+from qlora_dist.serving.choices import Choice, ReplySplitter
 from qlora_dist.serving.model import ServedModel, load_served_model
 from qlora_dist.serving.prompts import PromptTooLong
-from qlora_dist.serving.replies import ReplySplitter
-from qlora_dist.serving.server import noting_signals
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +33,8 @@ def run_chat(
     """Answers each line of standard input. From a pipe, the first line that is refused ends it."""
     is_terminal = sys.stdin.isatty()
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(
-            errors="surrogateescape"
-        )  # A byte that is no text is then refused with its line.
+        # A byte that is no text is then refused with its line.
+        sys.stdin.reconfigure(errors="surrogateescape")
     with (
         load_served_model(located, asked, batch_size=1) as model,
         contextlib.closing(_Conversation(model, settings)) as conversation,

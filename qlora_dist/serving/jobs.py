@@ -4,9 +4,14 @@ import contextlib
 import functools
 import secrets
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from qlora_dist.data.images import ImageInfo
 from qlora_dist.data.render.tokens import RenderedText
@@ -14,9 +19,9 @@ from qlora_dist.errors import InputError
 from qlora_dist.generation.json_schema import JsonSchemaConstraint
 from qlora_dist.generation.sampling import LogitsProcessor, Request, sample_seeds
 from qlora_dist.generation.tool_calls import ToolCallParser, ToolCallSyntax, probe_tool_call_syntax
-from qlora_dist.serving.choices import Choice
+from qlora_dist.kernels.attention import to_device
+from qlora_dist.serving.choices import Choice, ReplySplitter
 from qlora_dist.serving.model import ServedModel
-from qlora_dist.serving.processors import chain_processors, force_one_start, penalize_and_bias
 from qlora_dist.serving.prompts import EncodedPrompt, PromptTooLong
 from qlora_dist.serving.protocol import (
     ApiError,
@@ -28,7 +33,6 @@ from qlora_dist.serving.protocol import (
     parse_body,
     validate_request,
 )
-from qlora_dist.serving.replies import ReplySplitter
 
 _MAX_IMAGES = 32
 
@@ -149,7 +153,7 @@ class JobBuilder:
             raise ApiError(400, f"logit_bias has a token outside the vocabulary of {size:,}.", "logit_bias")
         if not (bias or asked.presence_penalty or asked.frequency_penalty):
             return None
-        return penalize_and_bias(asked.presence_penalty, asked.frequency_penalty, bias)
+        return _penalize_and_bias(asked.presence_penalty, asked.frequency_penalty, bias)
 
     def _forced_call(self, asked: ChatRequest, syntax: ToolCallSyntax) -> ProcessorFactory | None:
         """What makes the model call a tool, if it must. Arguments that are written as JSON then fit their schema."""
@@ -171,7 +175,7 @@ class JobBuilder:
             starts[ids] = (
                 self._constrain_arguments(function).new_logits_processor if are_constrained else None
             )
-        return lambda _: force_one_start(starts)
+        return lambda _: _force_one_start(starts)
 
     def _constrain_arguments(self, function: Function) -> JsonSchemaConstraint:
         try:
@@ -190,3 +194,48 @@ class JobBuilder:
     def _compile(self, schema: JsonObject) -> JsonSchemaConstraint:
         model = self._model
         return JsonSchemaConstraint(schema, model.tokenizer, model.stop_token_ids, model.prompts.vocab_size)
+
+
+def _penalize_and_bias(presence: float, frequency: float, bias: Mapping[int, float]) -> LogitsProcessor:
+    """OpenAI's penalties, which count the completion's tokens, and its logit_bias."""
+
+    def process(logits: Tensor, completion: Sequence[int]) -> Tensor:
+        shift = np.zeros(len(logits), np.float32)
+        shift[list(bias)] = list(bias.values())
+        counts = Counter(completion)
+        shift[list(counts)] -= [presence + frequency * it for it in counts.values()]
+        return logits + to_device(shift, logits.device)
+
+    return process
+
+
+def _force_one_start(
+    starts: Mapping[tuple[int, ...], Callable[[], LogitsProcessor] | None],
+) -> LogitsProcessor:
+    """Makes a completion begin with one of the token sequences. Its value makes the processor for what follows."""
+    following: dict[tuple[int, ...], LogitsProcessor] = {}
+
+    def process(logits: Tensor, completion: Sequence[int]) -> Tensor:
+        place = len(completion)
+        matching = [it for it in starts if it[:place] == tuple(completion[: len(it)])]
+        if (whole := next((it for it in matching if len(it) <= place), None)) is None:
+            allowed = np.zeros(len(logits), bool)
+            allowed[[it[place] for it in matching]] = True
+            return torch.where(to_device(allowed, logits.device), logits, -torch.inf)
+        if whole not in following and (new_processor := starts[whole]):
+            following[whole] = new_processor()
+        return following[whole](logits, completion[len(whole) :]) if whole in following else logits
+
+    return process
+
+
+def chain_processors(*processors: LogitsProcessor | None) -> LogitsProcessor | None:
+    """Applies those that are given, in order. None if there is none, since decoding is faster then."""
+    given = [it for it in processors if it]
+
+    def process(logits: Tensor, completion: Sequence[int]) -> Tensor:
+        for processor in given:
+            logits = processor(logits, completion)
+        return logits
+
+    return process if given else None

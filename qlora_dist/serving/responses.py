@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from qlora_dist.data.parse.values import json_text
 from qlora_dist.generation.tool_calls import ToolCall
-from qlora_dist.serving.choices import ChoiceUpdate, ScoredToken, TokenLogProb
+from qlora_dist.serving.choices import ChoiceUpdate, ReplyPart, ScoredToken, TokenLogProb
 from qlora_dist.serving.jobs import Job
 from qlora_dist.serving.protocol import ChatRequest, JsonObject
-from qlora_dist.serving.replies import ReplyPart
 
 
 class ResponseWriter:

@@ -1,19 +1,22 @@
 """`serve`: takes its port, loads the model, and runs the web server beside the decoding worker until a signal."""
 
-import contextlib
-import importlib.util
 import ipaddress
 import logging
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
 
 from qlora_dist.config.commands import InferenceModelSettings
 from qlora_dist.config.serving import API_KEY_VARIABLE, ConversationSettings, ServeSettings
 from qlora_dist.errors import ExplainedError, InputError
+from qlora_dist.runtime.launch import noting_signals
+from qlora_dist.serving.app import create_app
 from qlora_dist.serving.model import ServedModel, load_served_model
+from qlora_dist.serving.worker import DecodingWorker
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +25,6 @@ _SHUTDOWN_SECONDS = 5
 
 def run_server(located: InferenceModelSettings, asked: ConversationSettings, settings: ServeSettings) -> None:
     """Serves until SIGTERM or Ctrl-C. Whatever can be refused is refused before the weights load."""
-    if missing := [it for it in ("fastapi", "uvicorn") if not importlib.util.find_spec(it)]:
-        raise InputError(f"serve needs {' and '.join(missing)}.", f"Run `pip install {' '.join(missing)}`.")
     name = settings.served_model_name or str(located.adapter or located.base_model)
     with (
         open_listener(settings) as listener,
@@ -67,11 +68,6 @@ def serve_model(
     goes_on: Callable[[], bool],
 ) -> None:
     """Decodes in this thread, which loaded the model, while another one speaks HTTP."""
-    import uvicorn
-
-    from qlora_dist.serving.app import create_app
-    from qlora_dist.serving.worker import DecodingWorker
-
     worker = DecodingWorker(model)
     with ThreadPoolExecutor(1, "prompts") as encoding:
         config = uvicorn.Config(
@@ -99,15 +95,3 @@ def serve_model(
                 worker.refuse_remaining()
                 http.join(0.05)
     worker.refuse_remaining()
-
-
-@contextlib.contextmanager
-def noting_signals(*numbers: int) -> Iterator[list[int]]:
-    """Lists these signals as they come, so that none breaks into a decoding step."""
-    received: list[int] = []
-    before = {it: signal.signal(it, lambda number, _: received.append(number)) for it in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -11,8 +11,7 @@ from qlora_dist.data.render.prompt_format import decode_completion
 from qlora_dist.data.render.template import ChatTemplate, probe_tools, trl_templates, with_fixed_date
 from qlora_dist.errors import InputError
 from qlora_dist.generation.tool_calls import ToolCall, ToolCallParser, probe_tool_call_syntax
-from qlora_dist.serving.replies import ReplySplitter
-from qlora_dist.serving.text import TextStream, token_bytes
+from qlora_dist.serving.choices import ReplySplitter, TextStream, token_bytes
 from tests import tiny
 
 ENDINGS = (
