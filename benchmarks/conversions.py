@@ -16,7 +16,7 @@ import yaml
 
 from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.errors import InputError
-from qlora_dist.tools.convert import convert_config_file, format_converted_config
+from qlora_dist.tools.convert.command import convert_config_file, format_converted_config
 
 _DATA_KEYS = {"datasets", "pretraining_dataset", "dataset", "train_dataset"}
 

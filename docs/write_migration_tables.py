@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from qlora_dist.config.foreign_keys import FOREIGN_KEYS
-from qlora_dist.tools.convert_job import SAME_TEMPLATES, TRAINER_DEFAULTS
+from qlora_dist.tools.convert.job import SAME_TEMPLATES, TRAINER_DEFAULTS
 
 _MARK = "<!-- `make docs` writes the rest of this page from qlora_dist/config/foreign_keys.py. -->\n"
 # The keys that are read together, or whose values are translated.

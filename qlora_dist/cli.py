@@ -256,7 +256,7 @@ def convert_command(argv: list[str]) -> int:
         "--objective", choices=list(_TRAINING_DESCRIPTIONS), help="TRL's command, which its file omits."
     )
     flags = parser.parse_args(argv)
-    from qlora_dist.tools.convert import convert_config_file, format_converted_config
+    from qlora_dist.tools.convert.command import convert_config_file, format_converted_config
 
     conversion = convert_config_file(flags.file.expanduser(), flags.objective)
     print(escape_control_chars(format_converted_config(conversion)), end="")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from qlora_dist.tools.convert import convert_config_file, format_converted_config
+from qlora_dist.tools.convert.command import convert_config_file, format_converted_config
 
 
 def convert(config, objective=None):

@@ -1,8 +1,14 @@
-"""Translates the keys of TRL's command line, for `convert`."""
+"""Translates the keys of TRL's command line. Axolotl runs TRL's GRPO trainer, and shares those keys."""
 
+import importlib.util
+from pathlib import Path
+
+from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.foreign_distill import DISTILLATION_KEYS, translate_distillation
-from qlora_dist.tools.convert_grpo import convert_trl_grpo, has_grpo_keys
-from qlora_dist.tools.convert_job import (
+from qlora_dist.config.functions import FunctionSpec
+from qlora_dist.config.grpo import GRPO_FLAGS, TRL_REWARDS, GRPOSettings
+from qlora_dist.config.training import LOSS_TYPES
+from qlora_dist.tools.convert.job import (
     ConfigConversion,
     convert_eval_fraction,
     convert_objective,
@@ -13,6 +19,13 @@ from qlora_dist.tools.convert_job import (
 
 _TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "grpo": 1e-6, "reward": 1e-4, "distill": 1e-6}
 _GKD_KEYS = ("lmbda", "seq_kd", "max_new_tokens", "max_length")
+
+_TRL_SIGNATURE_KEYS = {*GRPO_FLAGS, "reward_model_name_or_path", "use_vllm"} - {
+    "temperature",
+    "top_p",
+    "tools",
+}
+NOT_READ_BY_GRPO = "their GRPO doesn't read it"
 
 
 def convert_trl(job: ConfigConversion, objective: str | None) -> None:
@@ -27,11 +40,11 @@ def convert_trl(job: ConfigConversion, objective: str | None) -> None:
     is_gkd = objective == "distill" and not job.given.keys().isdisjoint(_GKD_KEYS)
     job.remaining.setdefault("learning_rate", _TRL_LEARNING_RATES["sft" if is_gkd else objective])
     if objective == "grpo":
-        convert_trl_grpo(job)
+        _convert_grpo(job)
     elif objective == "distill":
         _convert_distillation(job, is_gkd=is_gkd)
     else:
-        _convert_trl_with_answers(job, objective, row)
+        _convert_with_answers(job, objective, row)
     if job.remaining.get("use_peft") and (tensors := job.pop_key("lora_target_parameters")):
         modules = job.pop_key("lora_target_modules")
         names = [modules] if isinstance(modules, str) else modules
@@ -68,7 +81,7 @@ def _convert_distillation(job: ConfigConversion, *, is_gkd: bool) -> None:
     convert_sampling_keys(job)
 
 
-def _convert_trl_with_answers(job: ConfigConversion, objective: str, row: dict[str, object]) -> None:
+def _convert_with_answers(job: ConfigConversion, objective: str, row: dict[str, object]) -> None:
     """Translate what is particular to the objectives that learn from the data's own answers."""
     convert_objective(job, "loss_type", objective)
     job.set_flag("overlong", "drop" if objective == "reward" else "truncate")
@@ -84,7 +97,7 @@ def _guess_objective(job: ConfigConversion, row: dict[str, object]) -> str:
     """Guess a TRL config's objective from its keys, and from the data's first row if that is at hand."""
     if job.given.keys() & {"teacher_model_name_or_path", "lmbda"}:
         return "distill"
-    if has_grpo_keys(job):
+    if _has_grpo_keys(job):
         job.caution("It was taken for a config of grpo. Those of rloo, which isn't here, look the same.")
         return "grpo"
     if _has_reward_keys(job, row):
@@ -153,3 +166,112 @@ def _convert_datasets(job: ConfigConversion) -> list[dict[str, str]]:
             "dataset_test_split",
         )
     return sources
+
+
+def _has_grpo_keys(job: ConfigConversion) -> bool:
+    """Whether a config of TRL has keys that its sft, dpo and kto don't take."""
+    return not _TRL_SIGNATURE_KEYS.isdisjoint(job.given) or job.given.get("loss_type") in LOSS_TYPES["grpo"]
+
+
+def _convert_grpo(job: ConfigConversion) -> None:
+    """Translate the keys of `trl grpo`."""
+    job.set_flag("objective", "grpo", "reward_funcs")
+    job.drop_keys("max_length", why=NOT_READ_BY_GRPO)
+    if "max_prompt_length" in job.remaining:
+        job.caution(
+            "max_prompt_length is of an older TRL, whose defaults of beta, loss_type and max_completion_length"
+            " may differ. Those of TRL 1.20 are taken."
+        )
+    # These are of open-r1's script, which makes a conversation of each row's text.
+    is_chat = not job.given.keys().isdisjoint(("dataset_prompt_column", "system_prompt"))
+    convert_prompt_format(job, job.pop_key("dataset_prompt_column", "prompt"), is_chat=is_chat)
+    convert_grpo_keys(job, "per_device_train_batch_size")
+
+
+def has_kl_term(job: ConfigConversion) -> bool:
+    return bool(float(job.remaining.get("beta", job.remaining.get("rl_beta", 0))))
+
+
+def convert_grpo_keys(job: ConfigConversion, micro_batch_key: str) -> None:
+    """Translate the keys of TRL's GRPO trainer."""
+    _convert_rewards(job)
+    _convert_generation_batch(job, int(job.remaining[micro_batch_key]))
+    # They go on however long all of a prompt's rewards are equal.
+    job.remaining.setdefault("no_signal_patience", 0)
+    if not has_kl_term(job):
+        job.drop_keys("use_bias_correction_kl", why="there is no KL term without beta")
+    if "tools" not in job.remaining:
+        job.drop_keys("max_tool_calling_iterations", why="there are no tools")
+    convert_sampling_keys(job)
+    keeps_best = job.remaining.get("load_best_model_at_end") or job.remaining.get("early_stopping_patience")
+    if keeps_best and "metric_for_best_model" not in job.remaining:
+        job.caution("The best model is chosen by its held-out reward here, and by its loss there.")
+
+
+def _convert_rewards(job: ConfigConversion) -> None:
+    names = split_comma_list(job.pop_key("reward_funcs"))
+    models = split_comma_list(job.pop_key("reward_model_name_or_path"))
+    if not (names or models):
+        job.refuse("a config without reward_funcs", "Name the rewards that its script gave the trainer.")
+    names = [*models, *names]  # TRL's order, which the weights follow.
+    specs = [spec for name in names if (spec := _convert_reward(job, name))]
+    if specs:
+        job.set_flag("reward_funcs", specs, "reward_funcs", "reward_model_name_or_path")
+    if len(specs) < len(names):
+        job.drop_keys("reward_weights", why="some of their rewards are unsupported")
+
+
+def _convert_reward(job: ConfigConversion, name: str) -> str | None:
+    """Translate one reward's name. They import from the working folder, where we need a file's name."""
+    if name in TRL_REWARDS or FunctionSpec.parse_model(name):
+        return name
+    spec = FunctionSpec.parse(name)
+    if not (spec and spec.origin):
+        job.refuse(f"the reward {name}", _advise_on_reward(name))
+        return None
+    if spec.file:
+        return name
+    if Path(f"{spec.origin}.py").is_file() and "." not in spec.origin:
+        return f"{spec.origin}.py:{spec.name}"
+    package = spec.origin.partition(".")[0]
+    if Path(package).is_dir() or not importlib.util.find_spec(package):
+        job.caution(f"The rewards' module {package} must be installed, or its folder be in PYTHONPATH.")
+    return f"{spec.origin}:{spec.name}"
+
+
+def _advise_on_reward(name: str) -> str | None:
+    if name == "get_soft_overlong_punishment":
+        return f"In a file, write `overlong = trl.rewards.{name}(1280, 256)`, and give FILE.py:overlong."
+    return (
+        "Only their script knows that name. Give it as MODULE.FUNCTION, like open_r1.rewards.accuracy_reward."
+    )
+
+
+def _convert_generation_batch(job: ConfigConversion, micro_batch: int) -> None:
+    """Check that what is sampled at once is one update, as it always is here."""
+    # Axolotl's batch_size is the product of the two.
+    steps = int(
+        job.remaining.get("gradient_accumulation_steps")
+        or job.remaining.get("batch_size", 0) // micro_batch
+        or 1
+    )
+    if int(job.remaining.get("steps_per_generation", steps)) == steps:
+        job.drop_keys("steps_per_generation", why="it is so already")
+    if "generation_batch_size" not in job.remaining:
+        return
+    size = int(job.remaining["generation_batch_size"])
+    ranks, beyond_ranks = divmod(size, micro_batch * steps)
+    prompts, beyond_prompts = divmod(
+        size, int(job.remaining.get("num_generations", GRPOSettings.num_generations))
+    )
+    if beyond_ranks or beyond_prompts:
+        return  # Its rule refuses it.
+    job.pop_key("generation_batch_size")
+    job.set_flag("global_batch_size", prompts, "generation_batch_size")
+    if "batch_size" not in job.remaining:
+        # With all three sizes, a run on another number of ranks is refused.
+        job.remaining["gradient_accumulation_steps"] = steps
+    job.caution(
+        f"generation_batch_size is one update on {ranks} rank(s), so run it on as many. On fewer, {job.trainer}"
+        " splits it into several updates, which isn't done here."
+    )

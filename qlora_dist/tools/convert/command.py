@@ -1,4 +1,4 @@
-"""`convert`: reads a config of Axolotl, LLaMA-Factory or TRL, translates the keys that they share, and prints ours."""
+"""Reads another trainer's config, translates the keys that all of them share, and writes ours."""
 
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,10 @@ from qlora_dist.config.grpo import GRPO_FLAGS
 from qlora_dist.config.parser import build_settings, read_deepspeed_config
 from qlora_dist.config.settings import FLAG_FIELDS, SETTINGS_SECTIONS, Settings, check_strategy_support
 from qlora_dist.errors import InputError
-from qlora_dist.tools.convert_axolotl import convert_axolotl
-from qlora_dist.tools.convert_job import ConfigConversion, flag_for_key
-from qlora_dist.tools.convert_llama_factory import convert_llama_factory, convert_llama_factory_v1
-from qlora_dist.tools.convert_trl import convert_trl
+from qlora_dist.tools.convert.axolotl import convert_axolotl
+from qlora_dist.tools.convert.job import ConfigConversion, flag_for_key
+from qlora_dist.tools.convert.llama_factory import convert_llama_factory, convert_llama_factory_v1
+from qlora_dist.tools.convert.trl import convert_trl
 
 _MAX_CONFIG_BYTES = 2**20
 _BAD_VALUE_ERRORS = (

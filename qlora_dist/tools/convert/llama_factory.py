@@ -1,4 +1,4 @@
-"""Translates the keys and data set indexes of LLaMA-Factory and of its v1 trainer, for `convert`."""
+"""Translates the keys and data set indexes of LLaMA-Factory and of its v1 trainer."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from qlora_dist.config.foreign_keys import LAYOUT_IS_CHOSEN_HERE
 from qlora_dist.data.parse.messages import is_message
 from qlora_dist.data.parse.shapes import CONVERSATION_COLUMNS
 from qlora_dist.errors import InputError
-from qlora_dist.tools.convert_job import (
+from qlora_dist.tools.convert.job import (
     REWRITE_DATA,
     ConfigConversion,
     convert_chat_template,
