@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from qlora_dist.eval.task_scores import TaskEvaluation
     from qlora_dist.export.merge import MergeResult
     from qlora_dist.tools.evaluate import Evaluation
-    from qlora_dist.tools.generate import GeneratedAnswer
-    from qlora_dist.tools.generate_rewards import RewardedRow
+    from qlora_dist.tools.generate.command import GeneratedAnswer
+    from qlora_dist.tools.generate.rewards import RewardedRow
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def generate(
         call = ApiCallArguments.from_keywords(flags, adapter=adapter, prompt=prompt)
         model, prompts, decoding, job = call.parse_sections("generate", GENERATE_SECTIONS)
         with quiet_imports():
-            from qlora_dist.tools.generate import run_generation
+            from qlora_dist.tools.generate.command import run_generation
 
         return list(run_generation(model, prompts, decoding, job, call.functions))
 

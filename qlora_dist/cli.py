@@ -365,7 +365,7 @@ def generate_command(argv: list[str]) -> int:
     )
     model, prompts, decoding, job = sections_from_argv(argv, "generate", description, GENERATE_SECTIONS)
     with quiet_imports():
-        from qlora_dist.tools.generate import run_generation
+        from qlora_dist.tools.generate.command import run_generation
 
     as_json = decoding.json or prompts.dataset is not None or decoding.num_samples > 1 or job.metrics
     is_read = True

@@ -85,11 +85,11 @@ class ModelPlanner:
 
     @classmethod
     def for_inference(
-        cls, model: InferenceModel, ranks: Ranks, quantization: str, dtype: str, fast_path: bool = True
+        cls, model: InferenceModel, ranks: Ranks, quantization: str | None, dtype: str, fast_path: bool = True
     ) -> "ModelPlanner":
-        return cls(
-            open_model(model.model_settings(quantization, dtype, fast_path, ranks)), ranks, model.adapter
-        )
+        """With no `quantization`, it is that in which the weights are the model that was trained."""
+        settings = model.model_settings(quantization or model.quantization, dtype, fast_path, ranks)
+        return cls(open_model(settings), ranks, model.adapter)
 
     def build(
         self,

@@ -29,10 +29,11 @@ from qlora_dist.data.framing import (
 )
 from qlora_dist.data.parse.values import BadRow
 from qlora_dist.data.read.sources import is_local_source
-from qlora_dist.data.render.prompt_format import Prompt, PromptFormat, PromptRenderer
+from qlora_dist.data.render.prompt_format import Prompt, PromptRenderer
 from qlora_dist.data.render.template import ChatTemplate, probe_text
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.inference import trained_prompt_format
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_inference_model
 from qlora_dist.errors import InputError
@@ -153,11 +154,7 @@ def _open_model_to_export(folder: Path, settings: ExportSettings) -> InferenceMo
 def _export_prompt_renderer(subject: InferenceModel) -> PromptRenderer:
     """Return the renderer of the run's first source. A template that prints the date gets today's, as if served."""
     tokenizer = subject.tokenizer()
-    run = (
-        PromptFormat.from_json(subject.record.prompt_format)
-        if subject.record
-        else PromptFormat.default(tokenizer)
-    )
+    run = trained_prompt_format(subject.record, tokenizer)
     first = dataclasses.replace(source_formats(run)[0], date=datetime.date.today().isoformat())
     return PromptRenderer(first, SpanTokenizer(tokenizer))
 

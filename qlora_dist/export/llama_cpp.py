@@ -27,14 +27,12 @@ import torch
 from torch import Tensor
 
 from qlora_dist.config.commands import GGUF_TYPES
-from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
+from qlora_dist.engine.inference import layout_settings, plan_completions
 from qlora_dist.engine.load import load_engine
-from qlora_dist.engine.plan import plan_inference
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.generation.sampling import Request, force_token
-from qlora_dist.memory.planner import DataLengths
 
 logger = logging.getLogger(__name__)
 
@@ -268,9 +266,14 @@ def generate_expected_outputs(
 ) -> None:
     """Fill in the trials by the base as it was trained against, with the adapter unmerged."""
     longest = max(len(it.prompt) for it in trials)
-    alone = settings_from_keywords({"base_model": "-", "dataset": "-"}).settings
-    plan = plan_inference(alone, model_planner, model_planner.build(), DataLengths(longest, longest, mean=1))
-    plan.plan_decoding(stops, longest + CHECK_MAX_NEW_TOKENS)
+    plan = plan_completions(
+        layout_settings(),
+        model_planner,
+        model_planner.build(),
+        stops,
+        prompt_tokens=longest,
+        new_tokens=CHECK_MAX_NEW_TOKENS,
+    )
     engine = load_engine(plan)
 
     def record_trained(trial: ExportCheckPrompt, logits: Tensor, so_far: Sequence[int]) -> Tensor:

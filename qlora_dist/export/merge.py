@@ -36,8 +36,8 @@ from qlora_dist.config.commands import MergeSettings, RenameSettings
 from qlora_dist.config.model import ModelSettings
 from qlora_dist.config.settings import Settings, build_settings_section
 from qlora_dist.data.framing import chat_templates_to_save
-from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.distributed.ranks import Ranks
+from qlora_dist.engine.inference import trained_prompt_format
 from qlora_dist.errors import ExitCode, ExplainedError, InputError
 from qlora_dist.export import fold
 from qlora_dist.export.fold import AdapterMerger, DequantizedWeights
@@ -135,11 +135,7 @@ def _merge_in_dtype(asked: str, settings: MergeSettings) -> MergeResult:
     tensors = adapter.tensors_for(model, with_towers=with_towers)
     vocab_size = merged.config.get_text_config().vocab_size
     tokenizer = adapter.tokenizer(source)
-    prompts = (
-        PromptFormat.from_json(adapter.record.prompt_format)
-        if adapter.record
-        else PromptFormat.default(tokenizer)
-    )
+    prompts = trained_prompt_format(adapter.record, tokenizer)
     compute = getattr(torch, adapter.record.settings["dtype"] if adapter.record else "float32")
     files = WeightFiles(source.weight_files(), source.config)
     reader = WeightReader(files, bare, vocab_size)

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import math
-import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,18 +10,15 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from qlora_dist.config.commands import InferenceModelSettings
-from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.config.serving import DEFAULT_MAX_LENGTH, ConversationSettings
 from qlora_dist.data.images import ImageInfo
-from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.distributed.ranks import init_distributed_ranks
 from qlora_dist.engine.core import EngineCore
+from qlora_dist.engine.inference import layout_settings, plan_completions, trained_prompt_format
 from qlora_dist.engine.load import load_engine
-from qlora_dist.engine.plan import plan_inference
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import open_inference_model
 from qlora_dist.errors import InputError
-from qlora_dist.memory.planner import DataLengths
 from qlora_dist.serving.prompts import PromptEncoder
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import load_image_processor
@@ -53,7 +49,7 @@ def load_served_model(
     max_image_pixels: int | None = None,
 ) -> Iterator[ServedModel]:
     """Loads the model in this one process. `images` also loads its vision encoder, if it has one."""
-    layout = settings_from_keywords({"base_model": "-", "dataset": "-"}).settings
+    layout = layout_settings()
     with init_distributed_ranks(
         hang_minutes=layout.parallel.hang_minutes, needs_group=layout.parallel.offload
     ) as ranks:
@@ -61,14 +57,11 @@ def load_served_model(
             model.adapter, model.base_model, model.revision, model.trust_remote_code
         )
         subject.refuse_reward_model("a conversation")
-        planner = ModelPlanner.for_inference(
-            subject, ranks, model.quantization or subject.quantization, model.dtype
-        )
+        planner = ModelPlanner.for_inference(subject, ranks, model.quantization, model.dtype)
         meta_model, tokenizer = planner.build(), subject.tokenizer()
         length = _resolve_max_length(asked.max_length, subject.source.context_length)
-        record = subject.record
-        recorded = record.settings if record else {}
-        run = PromptFormat.from_json(record.prompt_format) if record else PromptFormat.default(tokenizer)
+        recorded = subject.record.settings if subject.record else {}
+        run = trained_prompt_format(subject.record, tokenizer)
         pixels = max_image_pixels or recorded.get("max_image_pixels")
         processor = load_image_processor(subject.source, tokenizer, pixels)
         planned = None
@@ -85,13 +78,20 @@ def load_served_model(
             box_units=recorded.get("box_units"),
         )
 
-        plan = plan_inference(layout, planner, meta_model, DataLengths(length, length, mean=1), planned)
+        plan = plan_completions(
+            layout,
+            planner,
+            meta_model,
+            run.stop_token_ids,
+            prompt_tokens=length,
+            new_tokens=0,
+            batch_size=batch_size,
+            images=planned,
+        )
         image_store: dict[int, ImageInfo] = {}
         plan.images = ImageSource(image_store, planned.processor) if planned else None
-        plan.plan_decoding(run.stop_token_ids, length)
-        assert plan.decoding
-        plan.decoding = plan.decoding.with_at_most(batch_size or sys.maxsize)
         engine = load_engine(plan)
+        assert plan.decoding
         yield ServedModel(engine, tokenizer, prompts, plan.decoding.stops, bool(subject.adapter), image_store)
         engine.close()
 

@@ -14,6 +14,7 @@ from qlora_dist.data.render.prompt_format import PromptFormat
 from qlora_dist.data.render.template import choose_templates
 from qlora_dist.data.retained import RetainedSet
 from qlora_dist.engine.core import EngineCore
+from qlora_dist.engine.inference import trained_prompt_format
 from qlora_dist.engine.load import load_engine
 from qlora_dist.engine.plan import EnginePlan, plan_inference, require_same_on_all_ranks
 from qlora_dist.engine.planner import ModelPlanner
@@ -81,11 +82,7 @@ class DriftPlan:
 def _prompt_format(subject: InferenceModel, settings: Settings) -> PromptFormat:
     """The run's, with the framing that is given now."""
     tokenizer, given = subject.tokenizer(), settings.data
-    run = (
-        PromptFormat.from_json(subject.record.prompt_format)
-        if subject.record
-        else PromptFormat.default(tokenizer)
-    )
+    run = trained_prompt_format(subject.record, tokenizer)
     templates = choose_templates(given.chat_template, run.chat_template, has_bos=bool(tokenizer.bos_token))
     run = run.with_overrides(given.system_prompt, given.chat_template_kwargs)
     return dataclasses.replace(run, chat_template=templates)

@@ -189,7 +189,7 @@ def record_traffic(folder):
     """Of the last update: its all-to-alls and all-gathers, what the planner counts, and which ones the timer saw."""
     import torch.distributed as dist
 
-    from qlora_dist.memory import traffic
+    from qlora_dist.memory.network import count_exchanges, count_gathers
     from qlora_dist.training.trainer import Trainer
 
     seen, step = {"exchanges": [], "gathers": [], "timed": []}, Trainer.train_step
@@ -214,7 +214,7 @@ def record_traffic(folder):
         ):
             metrics = step(trainer)
         given = (trainer.engine.plan.step.sizes, trainer.engine.plan.step.memory_plan, 2 * 32 / 2, 2)
-        counted = {"exchanges": traffic.count_exchanges(*given), "gathers": traffic.count_gathers(*given)}
+        counted = {"exchanges": count_exchanges(*given), "gathers": count_gathers(*given)}
         (folder / f"{os.environ['RANK']}.json").write_text(json.dumps([seen, counted]))
         return metrics
 

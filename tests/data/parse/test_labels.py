@@ -3,7 +3,7 @@
 import pytest
 
 from qlora_dist.errors import InputError
-from qlora_dist.tools.generate import GeneratedAnswer
+from qlora_dist.tools.generate.command import GeneratedAnswer
 from tests.data.runs import advised, assistant, user
 
 GOOD = {"prompt": "q", "completion": "good"}

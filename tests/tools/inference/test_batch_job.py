@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 import qlora_dist
 from qlora_dist.errors import InputError
-from qlora_dist.tools.generate_output import OutputFile, open_output_file
+from qlora_dist.tools.generate.output import OutputFile, open_output_file
 from tests import tiny
 from tests.ranks import command
 from tests.sweeps import sweep
@@ -129,7 +129,7 @@ def test_a_killed_job_goes_on_under_another_layout(job, tmp_path):
 def test_no_other_file_is_touched_and_no_weights_load(job, tmp_path, monkeypatch):
     path = tmp_path / "out.jsonl"
     results = qlora_dist.generate(**job, output=path)
-    monkeypatch.setattr("qlora_dist.tools.generate.load_engine", None)
+    monkeypatch.setattr("qlora_dist.tools.generate.command.load_engine", None)
 
     def refuses(words, **changes):
         before = {it: it.read_bytes() for it in tmp_path.iterdir() if it.is_file()}
@@ -202,7 +202,7 @@ def test_sft_learns_each_new_answer_after_the_prompt_that_it_had(job, examples, 
 def test_a_spreadsheet_gets_no_formula_and_sft_gets_the_text(job, examples, tmp_path, monkeypatch):
     texts = ["=SUM(A1)", "- item", "'=quoted", "@me", '+1,"2"\nthree', "-5", "'tis"]
     answers = iter(texts)
-    monkeypatch.setattr("qlora_dist.tools.generate.completion_text", lambda *_: next(answers))
+    monkeypatch.setattr("qlora_dist.tools.generate.command.completion_text", lambda *_: next(answers))
     flags = job | {"dataset": [{"id": 4, "prompt": "Hi"}], "eval_metric": None, "num_samples": len(texts)}
     qlora_dist.generate(**flags, output=tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
@@ -261,6 +261,6 @@ def test_images_come_along_to_another_folder(job, seeing, image_index, examples,
     ],
 )
 def test_refusals_come_before_the_weights(job, monkeypatch, flags, words):
-    monkeypatch.setattr("qlora_dist.tools.generate.load_engine", None)
+    monkeypatch.setattr("qlora_dist.tools.generate.command.load_engine", None)
     with pytest.raises(InputError, match=words):
         qlora_dist.generate(**job | flags)

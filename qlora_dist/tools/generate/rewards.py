@@ -1,23 +1,18 @@
 """`generate` with a reward model: each row of --dataset gets the reward of its own answer."""
 
-import dataclasses
+import contextlib
 import functools
-import json
 import logging
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import xxhash
 
 from qlora_dist.checkpoint.folder import adapter_digest
 from qlora_dist.config.commands import DecodingSettings, GenerateModelSettings, OutputSettings, PromptSettings
-from qlora_dist.config.data import FILE_READING_FLAGS, DataSettings
-from qlora_dist.config.flags import split_comma_list
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.framing import read_formatted_prompts, source_formats
 from qlora_dist.data.parse.columns import ColumnUsage
@@ -35,12 +30,14 @@ from qlora_dist.models.load import model_fingerprint
 from qlora_dist.models.weight_files import WeightFiles
 from qlora_dist.rl.reward_model import RewardModel
 from qlora_dist.rl.reward_text import ModelInputs, RewardTokenizer
-from qlora_dist.tools.generate_output import OutputFile, Sample, csv_line
+from qlora_dist.tools.generate.job import ComputePortion
+from qlora_dist.tools.generate.output import OutputFile, Sample, digest_of
+from qlora_dist.tools.generate.prompts import dataset_settings, with_prompt_flags
 
 logger = logging.getLogger(__name__)
 
 _REWARD_COLUMNS = ("reward", "rejected_reward")
-# For each rank. A kill loses one portion.
+# For each rank.
 _ROWS_IN_PORTION = 256
 _NO_ANSWER_FIX = (
     "Give each row an answer: a column such as `completion`, messages that end in one, or a pair."
@@ -80,58 +77,73 @@ def refuse_flags_of_completions(
 
 
 class RewardJob:
-    """The rows of --dataset, all read and encoded before the weights load. All ranks make one, and run it."""
+    """The `Job` of a reward model. A row has one sample, whose scores are its rewards."""
+
+    unit = "rows"
 
     def __init__(
         self,
         subject: InferenceModel,
         flags: GenerateModelSettings,
         asked: PromptSettings,
+        layout: Settings,
         ranks: Ranks,
         date: str,
     ) -> None:
-        self._ranks, self._date = ranks, date
+        self._layout, self._date = layout, date
         self._model = RewardModel.open(subject, ranks, flags.quantization, flags.dtype)
         with ranks.local_main_first():
             self._tokenizer = RewardTokenizer(subject, date)
             self._rows, self._texts = self._read(asked)
-        self._tokens = _digest([[it["input_ids"].tolist() for it in own] for own in self._texts])
+        self.count = len(self._rows)
+        self._tokens = digest_of([[[it["input_ids"].tolist() for it in own] for own in self._texts]])
         if len(set(ranks.gather(self._tokens))) > 1:
             raise InputError("The ranks see different rows.", "Give every node the same files.")
 
-    def run(
-        self,
-        layout: Settings,
-        file: OutputFile | None,
-        on_first_rank: Callable[[Callable[[], Any]], Any],
-        goes_on: Callable[[], bool],
-    ) -> Iterator[RewardedRow]:
-        """Yields the rows in order, those that an earlier start wrote first. Only rank 0 has the `file`."""
-        ranks, model = self._ranks, self._model
-        done: list[list[Sample]] = on_first_rank(lambda: self._resume(file) if file else [])
-        yield from self._rewarded(done, 0)
-        if is_loaded := len(done) < len(self._rows):
-            model.load(layout, max(len(it["input_ids"]) for own in self._texts for it in own))
-        while (first := len(done)) < len(self._rows) and not ranks.max(not goes_on())[0]:
-            texts = self._texts[first : first + _ROWS_IN_PORTION * ranks.world_size]
-            with ranks.watchdog.expecting_progress():
-                rewards = model.score([it for own in texts for it in own])
-            if not all(map(math.isfinite, rewards)):
-                raise InputError(
-                    f"{model.subject.name} gives a reward that isn't finite.", "Try a wider --dtype."
-                )
-            each = iter(rewards)
-            portion = [
-                [Sample(0, "", True, {it: next(each) for it in _REWARD_COLUMNS[: len(own)]})] for own in texts
-            ]
-            on_first_rank(functools.partial(self._append, file, portion, first))
-            done += portion
-            yield from self._rewarded(portion, first)
-        if is_loaded:
-            model.close()
+    @contextlib.contextmanager
+    def loaded(self) -> Iterator[tuple[int, ComputePortion]]:
+        self._model.load(self._layout, max(len(it["input_ids"]) for own in self._texts for it in own))
+        yield _ROWS_IN_PORTION, self._reward
+        self._model.close()
+
+    def results(self, place: int, samples: Sequence[Sample]) -> list[RewardedRow]:
+        return [RewardedRow(self._rows[place], **it.scores) for it in samples]
+
+    def resume(self, file: OutputFile) -> None:
+        source, adapter = self._model.subject.source, self._model.subject.adapter
+        weights = model_fingerprint(source, WeightFiles(source.weight_files(), source.config))
+        described = {
+            "the reward model": [weights, adapter and adapter_digest(adapter.folder)],
+            "--quantization or --dtype": [self._model.precision],
+            "the data": [self._rows, self._tokens],
+        }
+        job = {name: digest_of([it]) for name, it in described.items()}
+        file.require_same_job(job)
+        lines = (self.lines(file, *it) for it in enumerate(file.done))
+        file.resume(job | {"date": self._date}, [file.header(self._columns), *lines])
+
+    def score(self, place: int, samples: list[Sample]) -> list[Sample]:
+        return samples
+
+    def lines(self, file: OutputFile, place: int, samples: Sequence[Sample]) -> bytes:
+        return b"".join(file.line(it.to_json(), self._columns) for it in self.results(place, samples))
+
+    def log_summary(self, done: Sequence[Sequence[Sample]], file: OutputFile | None) -> None:
         if done:
             mean = statistics.fmean(it.scores["reward"] for [it] in done)
             logger.info(f"The mean reward is {mean:.4f}, over {len(done):,} rows.")
+
+    def _reward(self, places: slice) -> list[list[Sample]]:
+        texts = self._texts[places]
+        rewards = self._model.score([it for own in texts for it in own])
+        if not all(map(math.isfinite, rewards)):
+            raise InputError(
+                f"{self._model.subject.name} gives a reward that isn't finite.", "Try a wider --dtype."
+            )
+        each = iter(rewards)
+        return [
+            [Sample(0, "", True, {it: next(each) for it in _REWARD_COLUMNS[: len(own)]})] for own in texts
+        ]
 
     def _read(self, asked: PromptSettings) -> tuple[list[dict[str, object]], list[list[ModelInputs]]]:
         run = self._tokenizer.run_format or PromptFormat(chat_template=None, date=self._date)
@@ -139,16 +151,7 @@ class RewardJob:
             raise InputError(
                 "A published reward model reads its template as it is.", "Remove --chat_template_kwargs."
             )
-        formats = [
-            dataclasses.replace(
-                own.with_overrides(asked.system_prompt, asked.chat_template_kwargs),
-                prompt_column=asked.prompt_column or own.prompt_column,
-                ignore_columns=own.ignore_columns + split_comma_list(asked.ignore_columns),
-            )
-            for own in source_formats(run)
-        ]
-        assert asked.dataset is not None
-        reading = DataSettings(dataset=asked.dataset, **{it: getattr(asked, it) for it in FILE_READING_FLAGS})
+        reading, formats = dataset_settings(asked), with_prompt_flags(source_formats(run), asked)
         rows, texts, limit = [], [], self._model.max_tokens
         for number, (prompt_format, read) in enumerate(read_formatted_prompts(reading, formats), start=1):
             try:
@@ -216,46 +219,6 @@ class RewardJob:
         is_one_text = shape.answer and [it["role"] for it in asked] == ["user"]
         return self._tokenizer.encode(asked[0]["content"] if is_one_text else asked, [answer])
 
-    def _resume(self, file: OutputFile) -> list[list[Sample]]:
-        subject = self._model.subject
-        weights = model_fingerprint(
-            subject.source, WeightFiles(subject.source.weight_files(), subject.source.config)
-        )
-        job = {
-            "the reward model": _digest(
-                [weights, subject.adapter and adapter_digest(subject.adapter.folder)]
-            ),
-            "--quantization or --dtype": _digest([self._model.precision]),
-            "the data": _digest([self._rows, self._tokens]),
-        }
-        file.refuse_other_job(
-            [f"{name} has changed" for name in job if file.job and file.job.get(name) != job[name]]
-        )
-        header = "\ufeff".encode() + csv_line(self._columns) if _is_csv(file) else b""
-        file.resume(job | {"date": self._date}, [header, *self._lines(file, file.done, 0)])
-        if file.done:
-            logger.info(
-                f"{file.path} has {len(file.done):,} of {len(self._rows):,} rows from an earlier start."
-            )
-        return list(file.done)
-
-    def _append(self, file: OutputFile | None, portion: list[list[Sample]], first: int) -> None:
-        if file:
-            file.append(portion, self._lines(file, portion, first))
-            logger.info(f"{first + len(portion):,} of {len(self._rows):,} rows are done.")
-
-    def _rewarded(self, portion: Sequence[Sequence[Sample]], first: int) -> Iterator[RewardedRow]:
-        return (RewardedRow(self._rows[place], **it[0].scores) for place, it in enumerate(portion, first))
-
-    def _lines(self, file: OutputFile, portion: Sequence[Sequence[Sample]], first: int) -> Iterator[bytes]:
-        for line in (it.to_json() for it in self._rewarded(portion, first)):
-            if _is_csv(file):
-                yield csv_line(map(line.get, self._columns))
-            else:
-                yield f"{json.dumps(line, ensure_ascii=False, default=str)}\n".encode(
-                    errors="backslashreplace"
-                )
-
     @functools.cached_property
     def _columns(self) -> list[str]:
         lines = (
@@ -264,11 +227,3 @@ class RewardJob:
         )
         names = dict.fromkeys(name for line in lines for name in line)
         return sorted(names, key=_REWARD_COLUMNS.__contains__)
-
-
-def _is_csv(file: OutputFile) -> bool:
-    return file.path.suffix.lower() == ".csv"
-
-
-def _digest(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, default=str).encode())

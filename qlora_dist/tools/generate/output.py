@@ -16,7 +16,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from qlora_dist.data.generated_rows import names_for_carried_columns
+import xxhash
+
 from qlora_dist.data.read.tables import FORMULA_START
 from qlora_dist.errors import InputError
 from qlora_dist.runtime.files import fsync_path
@@ -36,78 +37,21 @@ class Sample(NamedTuple):
     """Of each choice, if the answer is one."""
 
 
-class OutputFormat:
-    """Spells samples as training rows, in JSON lines or CSV: the input's columns, the prompt, then the answer."""
-
-    def __init__(
-        self,
-        rows: Sequence[Mapping[str, object]],
-        prompts: Sequence[Mapping[str, object]],
-        metrics: Sequence[str],
-        *,
-        is_csv: bool,
-        labels: Sequence[str] | None = None,
-    ) -> None:
-        """`labels` are given with --choices, and are empty if each row has its own."""
-        self._is_csv = is_csv
-        pairs = list(zip(rows, prompts, strict=True))
-        # A column that is the whole prompt is written once, and under its own name.
-        whole = next(
-            (it for it in ("prompt", "question") if all(a.get(it) == b["prompt"] for a, b in pairs)), None
-        )
-        ours = ["sample", "answer", "stopped", *(f"scores.{name}" for name in metrics)]
-        if labels is not None:
-            ours += ["confidence", *([f"probabilities.{it}" for it in labels] or ["probabilities"])]
-        nested = ["scores", *["probabilities"] * bool(labels)]
-        names = names_for_carried_columns(rows, [*ours, *nested]) | ({whole: whole} if whole else {})
-        self.rows = [
-            {names[name]: it for name, it in row.items()}
-            | {name: it for name, it in prompt.items() if not (whole and name == "prompt")}
-            for row, prompt in pairs
-        ]
-        self._columns = [*dict.fromkeys(name for row in self.rows for name in row), *ours]
-
-    @property
-    def header(self) -> bytes:
-        """With a byte order mark, without which Excel doesn't take CSV for UTF-8."""
-        return "\ufeff".encode() + csv_line(self._columns) if self._is_csv else b""
-
-    def lines(self, prompt: int, samples: Iterable[Sample]) -> bytes:
-        return b"".join(self._line(self.rows[prompt], it) for it in samples)
-
-    def _line(self, row: Mapping[str, object], sample: Sample) -> bytes:
-        row = {**row, "sample": sample.number, "answer": sample.answer, "stopped": sample.stopped}
-        if probabilities := sample.probabilities:
-            row |= {"confidence": probabilities[sample.answer], "probabilities": probabilities}
-        if self._is_csv:
-            row |= {f"probabilities.{name}": it for name, it in (probabilities or {}).items()}
-            row |= {f"scores.{name}": it for name, it in sample.scores.items()}
-            return csv_line(map(row.get, self._columns))
-        row |= {"scores": sample.scores} if sample.scores else {}
-        return f"{_json(row)}\n".encode(errors="backslashreplace")
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def csv_line(values: Iterable[object]) -> bytes:
-    cells = [
-        _json(it) if isinstance(it, list | dict | bool) else "" if it is None else str(it) for it in values
-    ]
-    line = io.StringIO()
-    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(
-        f"'{it}" if FORMULA_START.match(it) and not _NEGATIVE_NUMBER.fullmatch(it) else it for it in cells
-    )
-    # Readers take a file with a NUL character for a binary one.
-    return line.getvalue().replace("\0", "\ufffd").encode(errors="backslashreplace")
+def digest_of(values: Iterable[object]) -> str:
+    """What stands in a job's description for values that are too long for it."""
+    digest = xxhash.xxh3_128()
+    for value in values:
+        digest.update(json.dumps(value, default=str).encode())
+    return digest.hexdigest()
 
 
 class OutputFile:
     """An --output file and its journal, locked for one job. Nothing is written to either before `resume`."""
 
-    def __init__(self, path: Path, journal: BinaryIO) -> None:
+    def __init__(self, path: Path, journal: BinaryIO, *, is_csv: bool) -> None:
         self.path = path
+        self.is_csv = is_csv
+        """Else it has JSON lines."""
         self._journal = journal
         self.job: dict[str, object] = {}
         """What the job that began the file said of itself. Empty for a new file."""
@@ -125,6 +69,15 @@ class OutputFile:
                 self._journal_bytes += len(line)
         if _size(path) and not self.job:
             raise _unrelated_file(path)
+
+    def header(self, columns: Iterable[str]) -> bytes:
+        """With a byte order mark, without which Excel doesn't take CSV for UTF-8."""
+        return "\ufeff".encode() + _csv_line(columns) if self.is_csv else b""
+
+    def line(self, row: Mapping[str, object], columns: Iterable[str]) -> bytes:
+        if self.is_csv:
+            return _csv_line(map(row.get, columns))
+        return f"{_json(row)}\n".encode(errors="backslashreplace")
 
     def resume(self, job: Mapping[str, object], content: Iterable[bytes]) -> None:
         """Completes the file to `content`, the text of all that is `done`, unless it holds anything else."""
@@ -152,6 +105,16 @@ class OutputFile:
         _append(self._journal, (f"{json.dumps(it)}\n".encode() for it in samples))
         with _open(self.path) as file:
             _append(file, content)
+
+    def require_same_job(self, job: Mapping[str, object]) -> None:
+        """Refuses a file that was begun with other values. A name without a space is a flag, whose value is shown."""
+        self.refuse_other_job(
+            [
+                f"{name} has changed" if " " in name else f"{name} was {before}, and is now {now}"
+                for name, now in job.items()
+                if self.job and (before := self.job.get(name)) != now
+            ]
+        )
 
     def refuse_other_job(self, differences: Sequence[str]) -> None:
         if differences:
@@ -185,7 +148,23 @@ def open_output_file(name: str) -> Iterator[OutputFile]:
             raise InputError(
                 f"{path} can't be locked: {error.strerror}.", "Write it on a file system that has locks."
             ) from None
-        yield OutputFile(path, journal)
+        yield OutputFile(path, journal, is_csv=Path(name).suffix.lower() == ".csv")
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _csv_line(values: Iterable[object]) -> bytes:
+    cells = [
+        _json(it) if isinstance(it, list | dict | bool) else "" if it is None else str(it) for it in values
+    ]
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(
+        f"'{it}" if FORMULA_START.match(it) and not _NEGATIVE_NUMBER.fullmatch(it) else it for it in cells
+    )
+    # Readers take a file with a NUL character for a binary one.
+    return line.getvalue().replace("\0", "\ufffd").encode(errors="backslashreplace")
 
 
 def _unrelated_file(path: Path) -> InputError:
