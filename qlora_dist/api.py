@@ -152,8 +152,12 @@ def measure(
     with quiet_imports():
         from qlora_dist.distributed.ranks import init_distributed_ranks
         from qlora_dist.engine.resolve import open_inference_model
-        from qlora_dist.tools.evaluate import inherited_flags, inherited_retain_flags, run_evaluation
-        from qlora_dist.tools.evaluate_drift import run_drift_evaluation
+        from qlora_dist.tools.evaluate import (
+            inherited_flags,
+            inherited_retain_flags,
+            run_drift_evaluation,
+            run_evaluation,
+        )
 
     parallel = first.settings.parallel
     with init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:

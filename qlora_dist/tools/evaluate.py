@@ -6,7 +6,7 @@ import datetime
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -158,13 +158,16 @@ def run_evaluation(
     functions: Mapping[str, MetricFunction] | None = None,
 ) -> Evaluation:
     """Evaluates the model on a data set. All ranks call this, and rank 0 writes the file `predictions`."""
-    settings = _with_run_data_rules(subject, settings)
+    if record := subject.record:  # Under the run's data rules, it gets its own tokens and held-out rows.
+        settings = settings_for_evaluation(settings, record.settings, record.notes.data_rules)
     known = subject.known_choices
     if known and settings.data.asked_choices == ChoicesFlag():
         settings = settings.replace(choices=known.column or known.labels)
     asked = settings.model
-    _check_head(subject, settings.objective.objective)
-    target = _check_predictions(predictions, settings, ranks)
+    _check_head(subject, settings)
+    if predictions is not None and not settings.evaluation.scores_completions:
+        raise InputError("--predictions holds the answers that are scored.", "Add --eval_metric.")
+    target = predictions_file(predictions, ranks)
     planner = ModelPlanner.for_inference(subject, ranks, asked.quantization, asked.dtype, asked.fast_path)
     model_settings = planner.source.settings
     meta_model = planner.build()
@@ -259,7 +262,7 @@ def run_evaluation(
     loss = figures.pop("loss")
     return Evaluation(
         eval_loss=loss,
-        perplexity=perplexity_of(loss) if settings.objective.objective == "sft" else math.nan,
+        perplexity=_perplexity(loss) if settings.objective.objective == "sft" else math.nan,
         objective=settings.objective.objective,
         eval_metrics=figures | (marks.means if marks else {}),
         scored_rows=len(marks.answers) if marks else 0,
@@ -276,25 +279,59 @@ def run_evaluation(
     )
 
 
-def perplexity_of(loss: float) -> float:
+def run_drift_evaluation(
+    subject: InferenceModel, settings: Settings, ranks: Ranks, predictions: str | None = None
+) -> Evaluation:
+    """Measures only a model's drift from its start, and its loss on the same rows. All ranks call this."""
+    subject.refuse_reward_model("--retain_dataset")
+    if predictions or settings.evaluation.metrics:
+        raise InputError(
+            f"--{'predictions' if predictions else 'eval_metric'} is of the answers to --dataset, and there is none.",
+            "Add --dataset.",
+        )
+    asked = settings.model
+    planner = ModelPlanner.for_inference(subject, ranks, asked.quantization, asked.dtype, asked.fast_path)
+    meta_model = planner.build()
+    drift = DriftPlan.of(subject, settings, planner, meta_model)
+    retention = drift.retention
+    plan = plan_inference(settings, planner, meta_model, retention.lengths(None, on_cpu=ranks.device.is_cpu))
+    if retention.longest_decoded:
+        plan.plan_decoding(retention.stop_token_ids, retention.longest_decoded)
+    engine = load_engine(plan)
+    with ranks.watchdog.expecting_progress(), drift.loaded(engine) as reference:
+        divergence = reference.drift(drift.places)
+        log_probs = engine.log_probs(reference.groups(drift.places, lambda: None))
+    engine.close()
+    tokens = sum(map(len, log_probs))
+    loss = -sum(it.double().sum().item() for it in log_probs) / tokens
+    return Evaluation(
+        eval_loss=loss,
+        perplexity=_perplexity(loss),
+        objective="sft",
+        eval_metrics={RETAIN_KL: divergence},
+        scored_rows=0,
+        examples=len(drift.places),
+        supervised_tokens=tokens,
+        held_out=drift.is_held_out,
+        quantization=planner.source.settings.quantization,
+        dtype=planner.source.settings.dtype,
+        strategy=plan.step.layout.name,
+        world_size=ranks.world_size,
+    )
+
+
+def _perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-def _check_head(subject: InferenceModel, objective: str) -> None:
-    if objective != "reward":
-        subject.refuse_reward_model(f"--objective {objective}")
+def _check_head(subject: InferenceModel, settings: Settings) -> None:
+    if not settings.model.has_score_head:
+        subject.refuse_reward_model(f"--objective {settings.objective.objective}")
     elif not subject.is_reward_model:
         raise InputError(
             f"--objective reward evaluates a reward model, and {subject.name} has no score head.",
             "Give the folder of a `reward` run, or a published reward model.",
         )
-
-
-def _with_run_data_rules(subject: InferenceModel, settings: Settings) -> Settings:
-    """Applies the run's data rules, so that it gets its own tokens and held-out rows."""
-    if subject.record is None:
-        return settings
-    return settings_for_evaluation(settings, subject.record.settings, subject.record.notes.data_rules)
 
 
 def _run_prompt_defaults(subject: InferenceModel) -> PromptDefaults:
@@ -316,11 +353,10 @@ def _log_prompt_format(subject: InferenceModel, settings: DataSettings, data: Pr
         )
 
 
-def _check_predictions(name: str | None, settings: Settings, ranks: Ranks) -> Path | None:
+def predictions_file(name: str | None, ranks: Ranks) -> Path | None:
+    """The new file that --predictions names, on the rank that writes it. All ranks call this."""
     if name is None:
         return None
-    if not settings.evaluation.scores_completions:
-        raise InputError("--predictions holds the answers that are scored.", "Add --eval_metric.")
     path = Path(name).expanduser()
     if ranks.broadcast(path.exists() or not os.access(path.parent, os.W_OK)):
         raise InputError(
@@ -339,11 +375,29 @@ def _load_examples(
     ranks: Ranks,
 ) -> tuple[PreparedData, TokenizedDataset]:
     """The held-out rows if there are any, unless --dataset names the very split that it means."""
-    settings, objective = asked.data, asked.objective.objective
+    settings, record = asked.data, subject.record
     today = ranks.broadcast(datetime.date.today())
-    date = datetime.date.fromisoformat(subject.record.start_date) if subject.record else today
+
+    def prepare(settings: DataSettings) -> PreparedData:
+        return prepare_data(
+            settings,
+            subject.tokenizer(),
+            context_length=subject.source.context_length,
+            vocab_size=vocab_size,
+            start_date=datetime.date.fromisoformat(record.start_date) if record else today,
+            show_progress=shows_progress_bars(),
+            objective=asked.objective.objective,
+            for_training=False,
+            processor=processor,
+            inherited=_run_prompt_defaults(subject),
+            trained=_trained_sources(subject, settings),
+            rollouts=rollouts,
+            # Under any --choices, the rows that a run held out are the ones that it never saw.
+            stratifies=splits_by_label(record.settings.get("choices")) if record else None,
+        )
+
     with ranks.local_main_first():
-        data = _prepare_with_run_flags(subject, vocab_size, settings, objective, processor, date, rollouts)
+        data = _prepare_without_unfit_flags(prepare, settings, inherited_flags(subject))
     if len(set(ranks.gather((data.fingerprint, data.eval_fingerprint)))) > 1:
         raise InputError("The ranks see different content in the data.", "Give every node the same files.")
     _log_prompt_format(subject, settings, data)
@@ -365,41 +419,21 @@ def _trained_sources(subject: InferenceModel, settings: DataSettings) -> list[Tr
     return without_source_flags(subject.record.prompt_format["trained"], given)
 
 
-def _prepare_with_run_flags(
-    subject: InferenceModel,
-    vocab_size: int,
-    settings: DataSettings,
-    objective: str,
-    processor: LazyImageProcessor | None,
-    date: datetime.date,
-    rollouts: RolloutOptions | None,
+def _prepare_without_unfit_flags(
+    prepare: Callable[[DataSettings], PreparedData], settings: DataSettings, inherited: Mapping[str, object]
 ) -> PreparedData:
-    try:
-        return prepare_data(
-            settings,
-            subject.tokenizer(),
-            context_length=subject.source.context_length,
-            vocab_size=vocab_size,
-            start_date=date,
-            show_progress=shows_progress_bars(),
-            objective=objective,
-            for_training=False,
-            processor=processor,
-            inherited=_run_prompt_defaults(subject),
-            trained=_trained_sources(subject, settings),
-            rollouts=rollouts,
-            # Under any --choices, the rows that a run held out are the ones that it never saw.
-            stratifies=splits_by_label(subject.record.settings.get("choices")) if subject.record else None,
-        )
-    except UnfitFlag as error:
-        # The data may have another shape than the run's, which one of the run's flags doesn't fit.
-        name = error.flag
-        inherited = inherited_flags(subject)
-        if name not in _TEMPLATE_FLAGS or name not in inherited or getattr(settings, name) != inherited[name]:
-            raise
+    """The data may have another shape than the run's, so an `inherited` flag that doesn't fit it is left out."""
+    while True:
+        try:
+            return prepare(settings)
+        except UnfitFlag as error:
+            name = error.flag
+            if (
+                name not in _TEMPLATE_FLAGS
+                or name not in inherited
+                or getattr(settings, name) != inherited[name]
+            ):
+                raise
         logger.warning(f"The run's --{name} doesn't apply to this data, and is left out.")
-    dropped = [name, "instruction_template"] if name == "response_template" else [name]
-    unset = {flag: getattr(DataSettings, flag) for flag in dropped}
-    return _prepare_with_run_flags(
-        subject, vocab_size, dataclasses.replace(settings, **unset), objective, processor, date, rollouts
-    )
+        dropped = [name, "instruction_template"] if name == "response_template" else [name]
+        settings = dataclasses.replace(settings, **{flag: getattr(DataSettings, flag) for flag in dropped})

@@ -8,7 +8,6 @@ import datetime
 import gc
 import json
 import logging
-import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import cast
@@ -41,6 +40,7 @@ from qlora_dist.memory.planner import DataLengths
 from qlora_dist.models.save import build_generation_config
 from qlora_dist.runtime.files import write_atomically
 from qlora_dist.runtime.logs import shows_progress_bars
+from qlora_dist.tools.evaluate import predictions_file
 from qlora_dist.training.task_report import store_task_scores
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def run_task_evaluation(
 ) -> TaskEvaluation:
     """Scores the model, and its base if it has one. All ranks call this, and get the same result."""
     subject.refuse_reward_model("--tasks")
-    tokenizer = subject.tokenizer()
+    target, tokenizer = predictions_file(asked.predictions or None, ranks), subject.tokenizer()
     suite = _load_suite(subject, settings, asked, tokenizer) if ranks.rank == 0 else None
     requests = ranks.broadcast(suite.encoder.requests if suite else TaskRequests())
     run_stops = subject.record.prompt_format["stop_token_ids"] if subject.record else []
@@ -100,8 +100,8 @@ def run_task_evaluation(
     )
     for warning in result.warnings:
         logger.warning(warning)
-    if asked.predictions:
-        write_atomically(Path(asked.predictions).expanduser(), b"".join(prediction_lines(own, theirs)))
+    if target:
+        write_atomically(target, b"".join(prediction_lines(own, theirs)))
     if folder := _run_folder(subject, asked):
         store_task_scores(folder, result)
     return ranks.broadcast(result)
@@ -110,12 +110,6 @@ def run_task_evaluation(
 def _load_suite(
     subject: InferenceModel, settings: Settings, asked: EvaluateSettings, tokenizer: PreTrainedTokenizerBase
 ) -> TaskSuite:
-    path = Path(asked.predictions).expanduser() if asked.predictions else None
-    if path and (path.exists() or not os.access(path.parent, os.W_OK)):
-        raise InputError(
-            f"--predictions {asked.predictions} exists already, or its folder is missing or read-only.",
-            "Name a new file in a folder of yours.",
-        )
     source, max_length = subject.source, settings.data.max_length
     if max_length and max_length > (source.context_length or max_length):
         raise InputError(
@@ -213,9 +207,8 @@ def _plan_base(
             run.settings.get("revision"),
             run.settings["quantization"],
         )
-        if (merge := subject.source.file(MERGE_FILE)) and json.loads(merge.read_bytes())[
-            "merge_base"
-        ] == "original":
+        merge = subject.source.file(MERGE_FILE)
+        if merge and json.loads(merge.read_bytes())["merge_base"] == "original":
             quantization = "none"
     else:
         if subject.source.file(MERGE_FILE):
