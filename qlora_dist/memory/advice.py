@@ -256,9 +256,10 @@ def disk_bytes(
 def training_command(settings: Settings, hardware: Hardware) -> str:
     """Write the whole training command, with every setting that isn't its default."""
     objective = settings.objective.objective
-    defaults = Settings.from_flat({"base_model": "", "dataset": "\0", "objective": objective}).to_flat()
-    if settings.adapter.is_full_finetune and objective != "sft":
-        del defaults["learning_rate"]
+    bare = {"base_model": "", "dataset": "\0", "objective": objective}
+    defaults = Settings.from_flat(bare).to_flat()
+    if settings.adapter.is_full_finetune:  # It may have a default learning rate of its own.
+        defaults["learning_rate"] = Settings.from_flat(bare | {"lora_r": 0}).optimizer.learning_rate
     if settings.objective.has_rewards and not settings.grpo.reward_funcs:
         settings = settings.replace(
             reward_funcs=[REWARD_PLACEHOLDER] * len(settings.grpo.reward_weights or [1])

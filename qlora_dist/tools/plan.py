@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import tempfile
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,15 +15,15 @@ from qlora_dist.config.commands import DATASET_PLACEHOLDER, HardwareSettings
 from qlora_dist.config.data import DataSettings, parse_dataset_specs
 from qlora_dist.config.model import STRATEGY_TRAITS
 from qlora_dist.config.settings import Settings
+from qlora_dist.data.cache import TokenizedDataset
 from qlora_dist.data.prepare import PreparedData, check_max_length, prepare_data
 from qlora_dist.data.read.sources import is_local_source
-from qlora_dist.data.render.prompt_format import PromptDefaults
-from qlora_dist.data.render.prompts import RolloutOptions
+from qlora_dist.data.render.prompt_format import PromptDefaults, PromptFormat
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.engine.resolve import InferenceModel, open_init_adapter
 from qlora_dist.engine.teacher import TeacherPlan, has_same_files
-from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer
+from qlora_dist.engine.tokenizer import inherited_framing, prepare_tokenizer, read_retained_set
 from qlora_dist.errors import InputError
 from qlora_dist.eval.user_code import FunctionLoader
 from qlora_dist.kernels.registry import Kernel
@@ -39,19 +40,19 @@ from qlora_dist.memory.advice import (
 )
 from qlora_dist.memory.options import describe_memory_plan
 from qlora_dist.memory.planner import USABLE_MEMORY_FRACTION, DataLengths, Hardware, MemoryPlan
-from qlora_dist.memory.sizes import ModelSizes, measure_model_sizes
+from qlora_dist.memory.sizes import ModelSizes, UpdateTokens, measure_model_sizes
 from qlora_dist.models.meta_model import MetaModel
 from qlora_dist.models.quantize import stored_bnb_quant_type
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import resolve_quantization
 from qlora_dist.rl.distillation import find_teacher, with_teacher
 from qlora_dist.rl.learned_reward import longest_scored_text, open_reward_model
+from qlora_dist.rl.retention import initial_model, plan_reference, with_reference
 from qlora_dist.rl.teacher_prompts import TeacherPrompts, require_same_tokens
 from qlora_dist.rl.tools import rollout_options
 from qlora_dist.runtime.device import Device, claim_device
 from qlora_dist.runtime.host_memory import format_bytes, host_memory
 from qlora_dist.runtime.logs import shows_progress_bars
-from qlora_dist.tools.plan_retained import plan_retained_set
 from qlora_dist.tools.plan_time import (
     SAMPLED_ROWS,
     DataSample,
@@ -60,6 +61,7 @@ from qlora_dist.tools.plan_time import (
     estimate_time,
     flop_rate,
 )
+from qlora_dist.training.retained_plan import retained_batch_size
 from qlora_dist.vision.processor import load_image_processor
 
 logger = logging.getLogger(__name__)
@@ -151,7 +153,7 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
 
     own_lengths, retained = lengths, None
     if settings.retain.retain_dataset:
-        lengths, retained = plan_retained_set(
+        lengths, retained = _plan_retained_set(
             settings, lengths, *build_for(settings)[:2], hardware, as_on_devices
         )
 
@@ -183,6 +185,46 @@ def plan_run(settings: Settings, asked: HardwareSettings) -> PlanReport:
     )
 
 
+def _plan_retained_set(
+    settings: Settings,
+    lengths: DataLengths,
+    planner: ModelPlanner,
+    meta_model: MetaModel,
+    hardware: Hardware,
+    as_on_devices: Callable[[MetaModel], MetaModel],
+) -> tuple[DataLengths, UpdateTokens | None]:
+    """The `lengths` with it, and the retained tokens of an update. Given --max_length, its rows aren't read."""
+    source, wanted = planner.source, settings.retain
+    assumption = None
+    if settings.data.max_length:
+        longest = supervised = min(
+            wanted.retain_max_length, source.context_length or wanted.retain_max_length
+        )
+        count, row_tokens, answer_tokens = None, float(longest), float(longest)
+        assumption = "every retained row fills --retain_max_length"
+    else:
+        run = PromptFormat.from_settings(settings.data, source.tokenizer, datetime.date.today())
+        run = dataclasses.replace(run, inherited=inherited_framing(source, planner.saved))
+        rows = read_retained_set(settings, source, run)
+        longest, supervised = int(rows.lengths.max()), int(rows.answer_lengths.max())
+        count, row_tokens = rows.count_rows(rows.trained), rows.mean_row_tokens
+        answer_tokens = float(rows.answer_lengths[rows.trained].sum()) / count
+        if rows.longest_written:
+            assumption = (
+                "the reference's answers to retained prompts have their full length, and take no time"
+            )
+    own_tokens = settings.batch.update_size(hardware.ranks) * (lengths.mean or lengths.row)
+    size = retained_batch_size(wanted, own_tokens, row_tokens, count)
+    reference = plan_reference(initial_model(source, planner.saved), planner, meta_model, loadable=False)
+    reference.meta_model = as_on_devices(reference.meta_model)
+    is_trained = bool(wanted.retain_weight)
+    lengths = with_reference(
+        lengths, reference, longest, supervised, on_cpu=hardware.on_cpu, is_trained=is_trained
+    )
+    work = UpdateTokens(size * row_tokens, size * answer_tokens, row_tokens, assumption=assumption)
+    return lengths, work if is_trained else None
+
+
 def _teacher_file_bytes(teacher: ModelSource, student: ModelSource, lengths: DataLengths) -> int:
     assert lengths.teacher
     if has_same_files(teacher, student):
@@ -211,43 +253,49 @@ def _find_hardware(asked: HardwareSettings) -> tuple[Hardware, str]:
 def _find_lengths(
     settings: Settings, source: ModelSource, inherited: PromptDefaults, teacher: InferenceModel | None
 ) -> tuple[DataLengths, DataSample | None]:
-    objective, rollouts = settings.objective.objective, rollout_options(settings, FunctionLoader({}))
-    if not (length := settings.data.max_length):
-        data = _tokenize_dataset(settings.data, source, objective, inherited, rollouts)
-        stores = [it for it in (data.train, data.eval) if it is not None]
-        lengths = DataLengths.of(stores, data.max_length if settings.data.packing else None)
-        if teacher:
-            lengths = lengths.with_answers(settings, data.max_length, stores)
-        elif rollouts:
-            lengths = lengths.with_completions(settings.grpo, data.max_length)
-        return lengths, DataSample(data.train, 1, _teachers_extra_tokens(teacher, settings.data, data))
-    check_max_length(length, source.context_length)
-    try:
-        sample = _sample_dataset(settings.data, source, objective, inherited, rollouts, teacher)
-    except InputError as error:
-        if settings.data.dataset != DATASET_PLACEHOLDER:
-            logger.info(f"This plan takes it that the examples share no prefix. {error.cause}")
-        return DataLengths.of_max_length(settings, length), None
-    lengths = dataclasses.replace(DataLengths.of([sample.store]), longest=length, row=length, supervised=None)
+    """The lengths to plan for, and the examples that they come from, if any were read."""
+    rollouts = rollout_options(settings, FunctionLoader({}))
+
+    def tokenize(asked: DataSettings) -> tuple[PreparedData, DataSample]:
+        data = prepare_data(
+            asked,
+            source.tokenizer,
+            context_length=source.context_length,
+            vocab_size=source.vocab_size,
+            start_date=datetime.date.today(),
+            show_progress=shows_progress_bars(),
+            objective=settings.objective.objective,
+            inherited=inherited,
+            rollouts=rollouts,
+            for_training=False,
+            processor=load_image_processor(source, source.tokenizer, asked.max_image_pixels),
+        )
+        prompts = TeacherPrompts.prepare(teacher, asked, data) if teacher else None
+        return data, DataSample(data.train, 1, prompts.extra_tokens(prompts.places) if prompts else 0)
+
+    if length := settings.data.max_length:
+        check_max_length(length, source.context_length)
+        try:
+            sample = _sample_dataset(settings.data, tokenize)
+        except InputError as error:
+            if settings.data.dataset != DATASET_PLACEHOLDER:
+                logger.info(f"This plan takes it that the examples share no prefix. {error.cause}")
+            return DataLengths.of_max_length(settings, length), None
+        stores: list[TokenizedDataset] = []
+        lengths = dataclasses.replace(
+            DataLengths.of([sample.store]), longest=length, row=length, supervised=None
+        )
+    else:
+        data, sample = tokenize(settings.data)
+        stores, length = [it for it in (data.train, data.eval) if it is not None], data.max_length
+        lengths = DataLengths.of(stores, length if settings.data.packing else None)
     if teacher:
-        return lengths.with_answers(settings, length), sample
+        return lengths.with_answers(settings, length, stores), sample
     return lengths.with_completions(settings.grpo, length) if rollouts else lengths, sample
 
 
-def _teachers_extra_tokens(teacher: InferenceModel | None, settings: DataSettings, data: PreparedData) -> int:
-    if not teacher:
-        return 0
-    prompts = TeacherPrompts.prepare(teacher, settings, data)
-    return prompts.extra_tokens(prompts.places)
-
-
 def _sample_dataset(
-    settings: DataSettings,
-    source: ModelSource,
-    objective: str,
-    inherited: PromptDefaults,
-    rollouts: RolloutOptions | None,
-    teacher: InferenceModel | None,
+    settings: DataSettings, tokenize: Callable[[DataSettings], tuple[PreparedData, DataSample]]
 ) -> DataSample:
     """Tokenise the first rows of each source. Nothing is downloaded, and nothing stays in the cache."""
     specs = parse_dataset_specs(settings.dataset, "dataset")
@@ -263,36 +311,11 @@ def _sample_dataset(
         few = dataclasses.replace(
             settings, dataset=sources, eval_dataset=None, eval_fraction=0.0, cache_dir=cache, choices=choices
         )
-        data = _tokenize_dataset(few, source, objective, inherited, rollouts)
-        extra_tokens = _teachers_extra_tokens(teacher, few, data)
+        data, sample = tokenize(few)
     rows = 0.0
     for spec, plan in zip(specs, data.sources, strict=True):
         rows += spec.weight * sum(1 for _ in dataclasses.replace(plan.source, spec=spec).rows(plan.options))
-    return DataSample(
-        data.train, rows * (1 - (settings.eval_fraction or 0)) / data.summary["rows"], extra_tokens
-    )
-
-
-def _tokenize_dataset(
-    settings: DataSettings,
-    source: ModelSource,
-    objective: str,
-    inherited: PromptDefaults,
-    rollouts: RolloutOptions | None,
-) -> PreparedData:
-    return prepare_data(
-        settings,
-        source.tokenizer,
-        context_length=source.context_length,
-        vocab_size=source.vocab_size,
-        start_date=datetime.date.today(),
-        show_progress=shows_progress_bars(),
-        objective=objective,
-        inherited=inherited,
-        rollouts=rollouts,
-        for_training=False,
-        processor=load_image_processor(source, source.tokenizer, settings.max_image_pixels),
-    )
+    return sample._replace(scale=rows * (1 - (settings.eval_fraction or 0)) / data.summary["rows"])
 
 
 def plan_as_json(report: PlanReport) -> dict[str, object]:
