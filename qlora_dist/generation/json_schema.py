@@ -178,12 +178,8 @@ class _SchemaProcessor:
 def _convert_tokenizer(
     tokenizer: PreTrainedTokenizerBase, stops: tuple[int, ...], vocab_size: int
 ) -> "LLTokenizer":
-    try:
-        import llguidance.hf
-    except ImportError:
-        raise InputError(
-            "A JSON schema needs llguidance, which is not installed.", "Run `pip install llguidance`."
-        ) from None
+    import llguidance.hf
+
     try:
         size = max(vocab_size, max(tokenizer.get_vocab().values()) + 1)
         return llguidance.hf.from_tokenizer(tokenizer, size, list(stops))

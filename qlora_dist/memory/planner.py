@@ -104,18 +104,12 @@ class DataLengths:
     @classmethod
     def of_max_length(cls, settings: Settings, max_length: int) -> "DataLengths":
         """Those of unknown data whose examples all have `max_length` tokens, with any answers."""
+        if not settings.objective.samples:
+            return cls(max_length, max_length)
+        prompt = max(1, max_length - settings.grpo.max_completion_length)
         if settings.objective.has_teacher:
-            prompt = max(1, max_length - settings.grpo.max_completion_length)
             return cls(prompt, prompt).with_answers(settings, max_length)
-        if settings.objective.samples:
-            return cls.of_rollouts(settings.grpo, max_length)
-        return cls(max_length, max_length)
-
-    @classmethod
-    def of_rollouts(cls, settings: GRPOSettings, max_length: int) -> "DataLengths":
-        """Those of the longest completions, behind prompts that fill the rest of `max_length`."""
-        prompt = max(1, max_length - settings.max_completion_length)
-        return cls(prompt, prompt).with_completions(settings, max_length)
+        return cls(prompt, prompt).with_completions(settings.grpo, max_length)
 
     def with_completions(self, settings: GRPOSettings, max_length: int) -> "DataLengths":
         """From the lengths of prompts to those of their rollouts, each planned for at its longest."""

@@ -133,7 +133,7 @@ def test_less_memory_for_training_is_the_same_run_of_grpo(llama):
     flags = {"base_model": llama, "dataset": "rows", "dtype": "float32", "global_batch_size": 6}
     settings = Settings.from_flat(flags | {"objective": "grpo", "max_completion_length": 100})
     planner = ModelPlanner.for_training(settings, open_model(settings.model), None, Ranks.alone())
-    lengths = DataLengths.of_rollouts(settings.grpo, 200)
+    lengths = DataLengths.of_max_length(settings, 200)
     step = plan_step(settings, planner.build(loadable=False), lengths, Ranks.alone())
     retried = plan_after_oom(step)
     assert retried.limit.tokens < step.limit.tokens

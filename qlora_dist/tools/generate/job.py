@@ -29,7 +29,7 @@ class Job(Protocol[Result]):
     def loaded(self) -> AbstractContextManager[tuple[int, ComputePortion]]:
         """Loads the model. Gives a rank's rows in a portion, which is what a kill loses, and what computes one."""
 
-    def results(self, place: int, samples: Sequence[Sample]) -> list[Result]: ...
+    def results(self, place: int, samples: Sequence[Sample]) -> Sequence[Result]: ...
 
     # Only rank 0 calls the rest.
 
