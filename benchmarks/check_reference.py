@@ -19,7 +19,7 @@ from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.engine.checks.reference import HostReferenceModel, TrainableTensors
 from qlora_dist.engine.checks.trace import ActivationTrace, HiddenStateLayout
-from qlora_dist.engine.plan import ModelPlanner
+from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.memory.sizes import measure_model_sizes
 from qlora_dist.models.source import open_model
 from qlora_dist.runtime.host_memory import format_bytes, reuse_freed_memory

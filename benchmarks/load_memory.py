@@ -26,7 +26,7 @@ def load_and_exit(argv: list[str]) -> None:
     from qlora_dist.config.parser import parse_settings
     from qlora_dist.distributed.ranks import init_distributed_ranks
     from qlora_dist.runtime.launch import StopListener
-    from qlora_dist.training.job import build_trainer
+    from qlora_dist.training.factory import build_trainer
     from qlora_dist.training.prepare import prepare_run
     from qlora_dist.training.session import open_session
 

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from qlora_dist.eval.task_scores import TaskEvaluation
     from qlora_dist.export.merge import MergeResult
     from qlora_dist.tools.evaluate import Evaluation
-    from qlora_dist.tools.generate import GeneratedAnswer
-    from qlora_dist.tools.generate_rewards import RewardedRow
+    from qlora_dist.tools.generate.command import GeneratedAnswer
+    from qlora_dist.tools.generate.rewards import RewardedRow
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def generate(
         call = ApiCallArguments.from_keywords(flags, adapter=adapter, prompt=prompt)
         model, prompts, decoding, job = call.parse_sections("generate", GENERATE_SECTIONS)
         with quiet_imports():
-            from qlora_dist.tools.generate import run_generation
+            from qlora_dist.tools.generate.command import run_generation
 
         return list(run_generation(model, prompts, decoding, job, call.functions))
 
@@ -152,8 +152,12 @@ def measure(
     with quiet_imports():
         from qlora_dist.distributed.ranks import init_distributed_ranks
         from qlora_dist.engine.resolve import open_inference_model
-        from qlora_dist.tools.evaluate import inherited_flags, inherited_retain_flags, run_evaluation
-        from qlora_dist.tools.evaluate_drift import run_drift_evaluation
+        from qlora_dist.tools.evaluate import (
+            inherited_flags,
+            inherited_retain_flags,
+            run_drift_evaluation,
+            run_evaluation,
+        )
 
     parallel = first.settings.parallel
     with init_distributed_ranks(hang_minutes=parallel.hang_minutes, needs_group=parallel.offload) as ranks:

@@ -245,7 +245,7 @@ def convert_command(argv: list[str]) -> int:
         "--objective", choices=list(OBJECTIVE_TRAITS), help="TRL's command, which its file omits."
     )
     flags = parser.parse_args(argv)
-    from qlora_dist.tools.convert import convert_config_file, format_converted_config
+    from qlora_dist.tools.convert.command import convert_config_file, format_converted_config
 
     conversion = convert_config_file(flags.file.expanduser(), flags.objective)
     print(escape_control_chars(format_converted_config(conversion)), end="")
@@ -352,7 +352,7 @@ def generate_command(argv: list[str]) -> int:
     )
     model, prompts, decoding, job = sections_from_argv(argv, "generate", description, GENERATE_SECTIONS)
     with quiet_imports():
-        from qlora_dist.tools.generate import run_generation
+        from qlora_dist.tools.generate.command import run_generation
 
     as_json = decoding.json or prompts.dataset is not None or decoding.num_samples > 1 or job.metrics
     is_read = True

@@ -36,7 +36,7 @@ from qlora_dist.models.quant_formats import BLOCK_SIZE, double_quantize_scales
 from qlora_dist.models.skeleton import build_empty_model
 from qlora_dist.runtime.device import claim_device
 from qlora_dist.runtime.launch import StopListener
-from qlora_dist.training.job import build_trainer
+from qlora_dist.training.factory import build_trainer
 from qlora_dist.training.prepare import prepare_run
 from qlora_dist.training.remote_dir import RemoteDir
 from qlora_dist.training.session import Session

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -26,14 +27,12 @@ import torch
 from torch import Tensor
 
 from qlora_dist.config.commands import GGUF_TYPES
-from qlora_dist.config.parser import settings_from_keywords
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
+from qlora_dist.engine.inference import layout_settings, plan_completions
 from qlora_dist.engine.load import load_engine
-from qlora_dist.engine.plan import plan_inference
 from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.errors import ExplainedError, InputError
 from qlora_dist.generation.sampling import Request, force_token
-from qlora_dist.memory.planner import DataLengths
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +47,8 @@ _INSTALL_LLAMA_CPP_FIX = (
 _SERVER_TOP_LOG_PROBS = 20
 _REQUEST_TIMEOUT_SECONDS = 3600
 _GREEDY = {"temperature": 0, "repeat_penalty": 1}
+# The server parses even a plain completion, which fails only on bytes that are not UTF-8. Releases word it differently.
+_NOT_UTF8 = re.compile("Failed to parse input at pos|does not match the expected .* format")
 
 CHECK_MAX_NEW_TOKENS = 256
 _COMPARED_TOKENS = 24
@@ -172,23 +173,32 @@ class LlamaServerClient:
 
     def generate(self, prompt: Sequence[int], max_new_tokens: int) -> tuple[list[int], bool]:
         """Return the greedy completion's tokens, and whether it stopped by itself."""
-        found = self.request_json(
-            "/completion", {"prompt": prompt, "n_predict": max_new_tokens, "return_tokens": True, **_GREEDY}
-        )
+        if not (found := self._complete(prompt, n_predict=max_new_tokens, return_tokens=True)):
+            raise ExportFailed(
+                "in llama.cpp the model writes bytes that are not UTF-8, and llama-server refuses to return them.",
+                "If `qlora-dist generate` shows broken characters too, train the model further. Otherwise give a"
+                " finer --gguf_type, such as f16.",
+            )
         return found["tokens"], found["stop_type"] == "eos"
 
     def stops_at(self, prompt: Sequence[int], token: int) -> bool:
         """Whether the server ends a completion at `token`, when that is forced."""
-        forced = {"prompt": prompt, "n_predict": 2, "logit_bias": [[token, 1e4]], **_GREEDY}
-        return self.request_json("/completion", forced)["stop_type"] == "eos"
+        return self._complete(prompt, n_predict=2, logit_bias=[[token, 1e4]]).get("stop_type") == "eos"
 
     def next_token_probs(self, prompt: Sequence[int]) -> dict[int, float]:
-        """Return the top next tokens' probabilities. The server lists none where that token is half a character."""
-        found = self.request_json(
-            "/completion", {"prompt": prompt, "n_predict": 1, "n_probs": _SERVER_TOP_LOG_PROBS, **_GREEDY}
-        )
+        """Return the top next tokens' probabilities. The server lists none where that token is part of a character."""
+        found = self._complete(prompt, n_predict=1, n_probs=_SERVER_TOP_LOG_PROBS)
         steps = found.get("completion_probabilities") or [{"top_logprobs": []}]
         return {it["id"]: math.exp(it["logprob"]) for it in steps[0]["top_logprobs"]}
+
+    def _complete(self, prompt: Sequence[int], **options: object) -> dict[str, Any]:
+        """Return the server's answer with a greedy completion. It is empty if that is not UTF-8."""
+        try:
+            return self.request_json("/completion", {"prompt": prompt, **options, **_GREEDY})
+        except LlamaServerError as error:
+            if _NOT_UTF8.search(str(error)):
+                return {}
+            raise
 
 
 @contextlib.contextmanager
@@ -256,9 +266,14 @@ def generate_expected_outputs(
 ) -> None:
     """Fill in the trials by the base as it was trained against, with the adapter unmerged."""
     longest = max(len(it.prompt) for it in trials)
-    alone = settings_from_keywords({"base_model": "-", "dataset": "-"}).settings
-    plan = plan_inference(alone, model_planner, model_planner.build(), DataLengths(longest, longest, mean=1))
-    plan.plan_decoding(stops, longest + CHECK_MAX_NEW_TOKENS)
+    plan = plan_completions(
+        layout_settings(),
+        model_planner,
+        model_planner.build(),
+        stops,
+        prompt_tokens=longest,
+        new_tokens=CHECK_MAX_NEW_TOKENS,
+    )
     engine = load_engine(plan)
 
     def record_trained(trial: ExportCheckPrompt, logits: Tensor, so_far: Sequence[int]) -> Tensor:
@@ -339,6 +354,12 @@ def check_gguf_file(
                 by_fine_tune += [
                     _total_variation(trained[tokens], it[tokens]) for it in trial.untrained[place : place + 1]
                 ]
+    if not by_export:
+        raise ExportFailed(
+            "every token of the completions is only part of a character, for which llama-server gives no"
+            " probabilities.",
+            "Give other prompts as --dataset.",
+        )
     return GgufCheckResult(
         prompts=len(trials),
         same_answers=sum(tokens == it.answer for (tokens, _), it in zip(answers, trials, strict=True)),

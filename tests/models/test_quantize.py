@@ -11,8 +11,8 @@ from transformers import AutoConfig
 
 from qlora_dist.errors import InputError
 from qlora_dist.models.lora import wrap_with_peft
-from qlora_dist.models.quant_formats import dequantize, is_unsafe_for_bnb_matmul, quantize_int8
-from qlora_dist.models.quantize import BLOCK_SIZE, SingleRankGroup, check_bnb_optimizer_size, quantize
+from qlora_dist.models.quant_formats import BLOCK_SIZE, dequantize, is_unsafe_for_bnb_matmul, quantize_int8
+from qlora_dist.models.quantize import SingleRankGroup, check_bnb_optimizer_size, quantize
 from qlora_dist.models.skeleton import build_empty_model
 
 CPU = torch.device("cpu")

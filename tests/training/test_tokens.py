@@ -14,7 +14,7 @@ from qlora_dist.config.model import AdapterSettings, ModelSettings
 from qlora_dist.config.settings import Settings
 from qlora_dist.data.render.tokens import RenderedText, SpanTokenizer
 from qlora_dist.distributed.ranks import Ranks
-from qlora_dist.engine.plan import ModelPlanner
+from qlora_dist.engine.planner import ModelPlanner
 from qlora_dist.errors import InputError
 from qlora_dist.export.merge import merge_adapter
 from qlora_dist.models.source import add_named_tokens, allow_special_tokens_in_text, find_token_id, open_model
