@@ -26,6 +26,7 @@ from qlora_dist.models.attention import ForwardContext, find_unpackable_layers, 
 from qlora_dist.models.base_matmul import BaseMatmul
 from qlora_dist.models.lm_head import forward_without_lm_head
 from qlora_dist.models.meta_model import MetaModel
+from qlora_dist.models.positions import find_skipped_token, positions_skipping
 from qlora_dist.models.score_head import score_tokens
 from qlora_dist.models.skeleton import embedding_and_head_names, find_decoder, has_score_head, unwrap_peft
 from qlora_dist.vision.encoder import SequencePlacement, VisionInputs
@@ -205,6 +206,7 @@ class LogProbModel(nn.Module):
         self._packs = Kernel.PACKING in meta_model.kernels
         # Packed attention skips the padding before a prompt by itself. The other layers need a mask for that.
         self._masks_prompts = not self._packs or bool(find_unpackable_layers(meta_model.bare))
+        self._skipped_token = find_skipped_token(meta_model.bare)
         self._head_name = embedding_and_head_names(meta_model.bare)[1]
         self._has_score_head = has_score_head(meta_model.bare)
         self._dtype = meta_model.storage.compute
@@ -234,9 +236,10 @@ class LogProbModel(nn.Module):
             local_span=local_span,
         )
         weighs_alike = batch.has_uniform_token_weights and row.repeats is None
+        positions = self._local_shard(row.position_ids)
         with self._forward_context(
             {"input_ids": row.input_ids, "position_ids": row.position_ids},
-            ForwardContext(row.segments, row.needed, self._kernels, sp_group=sp_group),
+            ForwardContext(row.segments, row.needed, self._kernels, sp_group=sp_group, positions=positions),
             lambda: SequencePlacement(batch.sequences, list(map(row.segments.positions, row.leaves))),
         ) as whole:
             inputs = {name: self._local_columns(tensor) for name, tensor in whole.items()}
@@ -255,6 +258,10 @@ class LogProbModel(nn.Module):
         """Gives the model's inputs. Inside, its layers know the row, and its decoder gets any images."""
         if self.router_loss and torch.is_grad_enabled():
             self.router_loss.set_token_positions(placement().places, inputs["input_ids"].shape)
+        if self._skipped_token is not None and "position_ids" in inputs:
+            where, shape = placement(), inputs["input_ids"].shape
+            positions = positions_skipping(self._skipped_token, where.sequences, where.places, shape)
+            inputs = inputs | {"position_ids": to_device(positions, self._device)}
         if self.vision is None:
             with set_forward_context(row):
                 yield inputs
@@ -327,6 +334,8 @@ class LogProbModel(nn.Module):
         return head(predicting, options, function.from_hidden if function else rows.targets)
 
     def _next_logits_of_paged(self, batch: PagedBatch) -> Tensor:
+        if self._skipped_token is not None:
+            raise ValueError("its positions depend on the earlier tokens")
         with set_forward_context(ForwardContext([], batch.last, self._kernels, batch)):
             hidden, curve, _ = forward_without_lm_head(
                 self.model, self._head_name, **batch.inputs, use_cache=False
@@ -339,7 +348,9 @@ class LogProbModel(nn.Module):
         tokens = batch.uncached_inputs(model, self._device, with_mask=self._masks_prompts)
         columns = tokens["input_ids"].shape[1]
         last = to_device(torch.tensor([columns - 1]), self._device)
-        row = ForwardContext([len(row) for row in batch.rows], last, self._kernels)
+        lengths = [len(row) for row in batch.rows]
+        positions = (torch.tensor(lengths)[:, None] + torch.arange(-columns, 0)).clamp(min=0)
+        row = ForwardContext(lengths, last, self._kernels, positions=to_device(positions, self._device))
         # Only here is a row's last position used after a masked pass over several.
         heads = MaterializeKVHeadsMode() if columns > 1 and not self._packs else contextlib.nullcontext()
         with self._forward_context(tokens, row, lambda: batch.placement(columns)) as inputs, heads:

@@ -1,7 +1,7 @@
 """Attention over packed sequences for transformers' models, and the layers that must get examples one by one.
 
 A recurrent or convolutional layer would carry its state from one example into the next. Some attention layers choose
-their keys among all pairs of the sequence, or scale by the place in it.
+their keys among all pairs of the sequence, scale by the place in it, or bypass transformers' attention interface.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -70,6 +71,8 @@ class ForwardContext:
     two_way: Sequence[BidirectionalSpan] = ()
     bidirectional_needs_window: bool = False
     """Whether only the layers with a window attend both ways."""
+    positions: Tensor | None = None
+    """[rows, tokens]: each token's position in its example, for a model that takes no `position_ids`."""
 
 
 # Not every model hands extra arguments down to its layers.
@@ -94,11 +97,14 @@ def get_forward_context() -> ForwardContext:
 
 def use_packed_attention(model: PreTrainedModel) -> None:
     """Make the model's attention layers call `packed_attention`."""
+    has_alibi = getattr(model.config.get_text_config(), "alibi", False)
+    set_attention_implementation(model, _ALIBI_ATTENTION if has_alibi else _PACKED_ATTENTION)
+
+
+def set_attention_implementation(model: PreTrainedModel, name: str) -> None:
     # A wrapper may have given its decoder a copy of the config.
     for config in (model.config.get_text_config(), find_decoder(model).config):
-        config._attn_implementation = (
-            _ALIBI_ATTENTION if getattr(config, "alibi", False) else _PACKED_ATTENTION
-        )
+        config._attn_implementation = name
 
 
 @torch.compiler.disable
@@ -177,8 +183,26 @@ def find_unpackable_layers(model: PreTrainedModel) -> list[nn.Module]:
     others = (
         module for block in find_decoder_blocks(model) for module in block.modules() if module not in inside
     )
-    return recurrent + [
-        it for it in others if hasattr(it, "indexer") or getattr(it, "attn_temperature_tuning", False)
+    special = [it for it in others if hasattr(it, "indexer") or getattr(it, "attn_temperature_tuning", False)]
+    return list(dict.fromkeys(recurrent + special + find_eager_attention_layers(model)))
+
+
+def find_eager_attention_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Find the innermost attention layers whose code doesn't use transformers' attention interface."""
+
+    def is_attention(module: nn.Module) -> bool:
+        name = type(module).__name__
+        return name.endswith("Attention") and not _WITHOUT_CONVOLUTION.search(name)
+
+    def uses_interface(layer: nn.Module) -> bool:
+        files = (sys.modules.get(it.__module__) for it in type(layer).__mro__)
+        return any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files)
+
+    return [
+        layer
+        for block in find_decoder_blocks(model)
+        for layer in filter(is_attention, block.modules())
+        if not uses_interface(layer) and sum(map(is_attention, layer.modules())) == 1
     ]
 
 
@@ -237,11 +261,14 @@ def _unpacked_forward(
             outputs.append(forward(*own_args, **own_kwargs))
     if isinstance(outputs[0], Tensor):
         return _repack_outputs(outputs, segments.padded_groups)
-    return tuple(_repack_outputs(parts, segments.padded_groups) for parts in zip(*outputs, strict=True))
+    joined = [_repack_outputs(parts, segments.padded_groups) for parts in zip(*outputs, strict=True)]
+    return joined if isinstance(outputs[0], list) else tuple(joined)
 
 
 def _repack_outputs(parts: Sequence[Any], groups: PaddedGroups) -> object:
-    """Join each group's [examples, longest, ...] into [1, tokens, ...]. What has no such shape is dropped."""
+    """Join each group's [examples, longest, ...] into [1, tokens, ...]. Of the rest, only a weight is kept."""
+    if isinstance(parts[0], nn.Parameter):
+        return parts[0]
     if not isinstance(parts[0], Tensor) or parts[0].shape[:2] != groups.batches[0].shape:
         return None
     return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, groups.unpad_index)[None]

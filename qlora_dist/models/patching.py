@@ -37,6 +37,8 @@ from qlora_dist.models.attention import (
     use_packed_attention,
 )
 from qlora_dist.models.base_matmul import BaseMatmul
+from qlora_dist.models.eager_attention import patch_eager_attention
+from qlora_dist.models.positions import patch_position_embeddings
 from qlora_dist.models.quant_formats import dense_weight, is_unsafe_for_bnb_matmul
 from qlora_dist.models.score_head import patch_score_head
 from qlora_dist.models.skeleton import find_decoder_blocks, has_score_head
@@ -78,6 +80,8 @@ def apply_kernels(model: PreTrainedModel, config: FusedLayerConfig) -> None:
     kernels = config.kernels
     if Kernel.PACKING in kernels:
         use_packed_attention(model)
+        patch_position_embeddings(model)
+        patch_eager_attention(model)
         patch_unpackable_layers(model)
     if has_score_head(model):
         patch_score_head(model)

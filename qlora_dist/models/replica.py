@@ -29,6 +29,7 @@ from qlora_dist.models.patching import (
     trainable_token_rows,
     upcast_embedding_output,
 )
+from qlora_dist.models.positions import patch_position_embeddings
 from qlora_dist.models.quant_formats import dequantize, gathered_quant_state, quantized_product
 from qlora_dist.models.skeleton import ADAPTER_NAME, embedding_and_head_names, find_fused_experts, unwrap_peft
 
@@ -168,6 +169,7 @@ class DecodingReplica:
         self._copy_modules()
         self._gathered.clear()
         use_packed_attention(model)
+        patch_position_embeddings(model)
         upcast_embedding_output(model, self._dtype)
         fuse_norms(model, self._kernels)
         # Some models ask for the LM head's dtype.

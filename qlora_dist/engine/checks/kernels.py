@@ -167,9 +167,11 @@ def find_kernel_faults(
         return _explain_reference_failure(copy, error) if kernels else {}
     comparison = _KernelComparison(copy, device, dtype)
     faults: dict[str, str] = {}
-    if not kernels or comparison.find_fault(kernels):
-        if copy.attends_to_future_tokens():
-            return {_MODEL: "its tokens see the ones after them"}
+    is_suspect = not kernels or comparison.find_fault(kernels)
+    # Packed attention is causal, so a model that agrees with it is too. A model's own attention need not be.
+    if (is_suspect or copy.has_eager_attention()) and copy.attends_to_future_tokens():
+        return {_MODEL: "its tokens see the ones after them"}
+    if is_suspect:
         if not device.is_cpu and (fault := comparison.find_device_fault()):
             return {_DEVICE: f"even in the reference implementation, {fault}"}
         faults = _isolate_faulty_kernels(comparison.find_fault, kernels)

@@ -22,6 +22,7 @@ from qlora_dist.distributed.strategy import DDPStrategy, ParallelLayout
 from qlora_dist.engine.build import ModelBuilder
 from qlora_dist.engine.forward import LogProbModel, MicroBatch
 from qlora_dist.kernels.registry import Kernel, Kernels
+from qlora_dist.models.attention import find_eager_attention_layers
 from qlora_dist.models.load import WeightReader, WeightStoragePolicy
 from qlora_dist.models.meta_model import build_meta_model
 from qlora_dist.models.patching import frozen_embedding_and_head
@@ -79,6 +80,8 @@ _LAYER_INDEX_FIELDS = (
 _KV_HEAD_FIELDS = ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads", "num_query_groups")
 _TINY_NUM_HEADS = 4
 _TINY_HEAD_DIM = 16
+# More than any of `PROBE_EXAMPLES` needs, and fewer than they have together.
+_TINY_POSITIONS = 32
 
 CPU = Ranks.alone().device
 _LEAK_TOLERANCE = 1e-3
@@ -193,6 +196,9 @@ class TinyModelCopy:
         """The reference implementation's log-probabilities and gradients, in float32 on the CPU."""
         return self.measure(frozenset())
 
+    def has_eager_attention(self) -> bool:
+        return bool(find_eager_attention_layers(self._skeleton(torch.float32)))
+
     def attends_to_future_tokens(self) -> bool:
         """Whether the model is an encoder, which would learn to copy its targets."""
         example = PROBE_EXAMPLES[0]
@@ -225,9 +231,15 @@ class TinyModelCopy:
 
     @functools.cached_property
     def _config(self) -> PreTrainedConfig:
-        return make_tiny_config(
+        config = make_tiny_config(
             self.source.config, narrow_heads=self.narrow_heads, least_blocks=self.least_blocks
         )
+        text = config.get_text_config()
+        if not getattr(text, "rope_parameters", None):
+            # A packed sequence may be longer than a table of positions, which not every model takes.
+            for name in vars(text).keys() & {"max_position_embeddings", "n_positions"}:
+                vars(text)[name] = _TINY_POSITIONS
+        return config
 
     @functools.cached_property
     def _weights(self) -> dict[str, Tensor]:
