@@ -1,1 +1,1 @@
-"""Every architecture that transformers knows, shrunken, through `sft` and `merge`."""
+"""Every architecture that transformers knows, shrunken, through `sft`, `merge`, sampling, `grpo` and `reward`."""

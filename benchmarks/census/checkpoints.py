@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 from bitsandbytes.functional import get_4bit_type
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto
 
 from benchmarks.census.configs import full_config
@@ -74,7 +74,9 @@ def _shrink_towers(config: PreTrainedConfig, text: PreTrainedConfig, narrow: boo
 
 
 @torch.no_grad()
-def write_checkpoint(folder: Path, model_type: str, config: PreTrainedConfig) -> None:
+def write_checkpoint(
+    folder: Path, model_type: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None = None
+) -> None:
     """Its matrices lose nothing in NF4, so that plain float32 code is an exact reference for a 4-bit run."""
     with torch.device("meta"):
         size = own_class(model_type)(config).num_parameters()
@@ -90,4 +92,8 @@ def write_checkpoint(folder: Path, model_type: str, config: PreTrainedConfig) ->
             tensor.copy_(scale * codes[torch.randint(len(codes), tensor.shape)])
             tensor.view(-1)[-1] = scale
     model.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    (tokenizer or tiny_tokenizer()).save_pretrained(folder)
+
+
+def load_checkpoint(model_type: str, folder: Path) -> PreTrainedModel:
+    return own_class(model_type).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")

@@ -1,12 +1,13 @@
 """The census as the manual's page of families."""
 
+import re
 import textwrap
 from collections import Counter, defaultdict
 
 import peft
 import transformers
 
-from benchmarks.census.trial import Finding
+from benchmarks.census.findings import Finding
 
 _HEAD = """# Model families
 
@@ -16,7 +17,13 @@ base. Plain peft on the checkpoint's own class, and the merged model, must then 
 within 1e-4. No released weights are involved, and a released config may turn on more: [each run checks its
 own](kernels.md#the-start-up-check). [models.md](models.md) says what to know about multimodal and quantised
 checkpoints, recurrent layers and experts."""
+_USES = (
+    "Each of the {count} that train is also tried in three more ways, which plain peft must confirm: greedy sampling,"
+    " two updates of `grpo` with their samples' log-probabilities, and `reward` with its scores. {passes}. The rest:"
+)
 _WIDTH = 120
+# A refusal of more types than this is a rule, and only counted.
+_MOST_NAMES = 12
 
 
 def as_markdown(findings: list[Finding]) -> str:
@@ -40,4 +47,37 @@ def as_markdown(findings: list[Finding]) -> str:
         for verdict, without in sorted(rows, key=lambda row: (order.index(row[0]), row[1]))
     ]
     header = ["| path | without | `model_type` |", "| --- | --- | --- |"]
-    return "\n\n".join([_HEAD, textwrap.fill(summary, _WIDTH), "\n".join(header + table)]) + "\n"
+    parts = [_HEAD, textwrap.fill(summary, _WIDTH), "\n".join(header + table), *_exceptions(findings)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _exceptions(findings: list[Finding]) -> list[str]:
+    """A paragraph that counts the further uses that pass, and a table of those that don't."""
+    tried = sorted((it for it in findings if it.uses), key=lambda it: it.model_type)
+    if not tried:
+        return []
+    passes = dict.fromkeys(tried[0].uses, 0)
+    rows = defaultdict(list)
+    for finding in tried:
+        for use, outcome in finding.uses.items():
+            passes[use] += outcome.verdict == "passes"
+            if outcome.verdict != "passes":
+                cause = (
+                    _general_cause(finding.model_type, outcome.detail) if outcome.verdict == "refused" else ""
+                )
+                rows[use, outcome.verdict, cause].append(f"`{finding.model_type}`")
+    counts = ", ".join(f"{count} pass {use}" for use, count in passes.items())
+    table = ["| use | result | cause | `model_type` |", "| --- | --- | --- | --- |"]
+    for (use, verdict, cause), names in sorted(rows.items()):
+        is_rule = verdict == "refused" and len(names) > _MOST_NAMES
+        table.append(
+            f"| {use} | {verdict} | {cause} | {f'{len(names)} types' if is_rule else ', '.join(names)} |"
+        )
+    return [textwrap.fill(_USES.format(count=len(tried), passes=counts), _WIDTH), "\n".join(table)]
+
+
+def _general_cause(model_type: str, message: str) -> str:
+    """A refusal's first clause, without the names that would keep it from its like."""
+    clause = re.split(r", so |\.(?: |$)", message)[0]
+    clause = re.sub(r"\w+ForSequenceClassification", "its classifier", clause)
+    return re.sub(rf"(?<![\w/])(/\S+|{re.escape(model_type)})(?![\w-])", "it", clause).replace("|", "/")

@@ -1,10 +1,14 @@
 """The census, for popular architectures that no other test trains. `make census` has all."""
 
+from unittest import mock
+
 import pytest
 
+from benchmarks.census import __main__ as census
+from benchmarks.census.findings import Finding, Outcome
 from benchmarks.census.page import as_markdown
 from benchmarks.census.process import in_own_process
-from benchmarks.census.trial import Finding, try_check, try_decoding
+from benchmarks.census.trial import try_check, try_decoding
 from tests.sweeps import sweep
 
 POPULAR = ["deepseek_v32", "glm4_moe", "jamba", "laguna", "llama4_text", "nemotron_h", "qwen2_5_vl"]
@@ -15,6 +19,8 @@ POPULAR = ["deepseek_v32", "glm4_moe", "jamba", "laguna", "llama4_text", "nemotr
 def test_a_popular_architecture_takes_the_fast_step(model_type):
     finding = in_own_process(model_type)
     assert (finding.verdict, finding.switched_off) == ("fast", ()), finding.detail
+    assert finding.uses["sampling"].verdict == finding.uses["GRPO"].verdict == "passes", finding.uses
+    assert not finding.is_fault, finding.uses
 
 
 @pytest.mark.slow
@@ -37,8 +43,17 @@ def test_greedy_completions_are_plain_pefts(model_type):
 
 
 @pytest.mark.slow
-def test_one_with_its_own_attention_keeps_the_chunked_loss():
-    finding = in_own_process("mpt")
+@pytest.mark.parametrize("model_type", ["roberta", "bart", "bloom"])
+def test_one_with_its_own_positions_or_attention_is_packed_and_sampled_right(model_type):
+    finding = in_own_process(model_type)
+    assert (finding.verdict, finding.switched_off) == ("fast", ()), finding.detail
+    assert finding.uses["sampling"].verdict == finding.uses["GRPO"].verdict == "passes", finding.uses
+    assert "uncached" not in finding.uses["sampling"].detail
+
+
+@pytest.mark.slow
+def test_one_that_cannot_be_packed_keeps_the_chunked_loss():
+    finding = in_own_process("roformer")
     assert (finding.verdict, finding.switched_off) == ("plain", ("packed sequences",)), finding.detail
 
 
@@ -51,3 +66,35 @@ def test_the_page_counts_only_what_transformers_runs():
     page = " ".join(as_markdown(findings).split())
     assert "runs 2 of them" in page and "1 take the fast path (50%)" in page
     assert "| plain | packed sequences | `b` |" in page
+
+
+def test_the_page_lists_only_the_uses_that_do_not_pass_and_counts_a_common_refusal():
+    def finding(name, sampling):
+        refusal = Outcome(
+            "refused", f"transformers has no class for {name}, so nothing could load /a/{name}."
+        )
+        return Finding(name, "fast", uses={"sampling": Outcome(sampling), "reward head": refusal})
+
+    page = as_markdown([finding("a", "wrong"), *(finding(f"b{it}", "passes") for it in range(20))])
+    assert "20 pass sampling, 0 pass reward head" in " ".join(page.split())
+    assert page.splitlines()[-2:] == [
+        "| reward head | refused | transformers has no class for it | 21 types |",
+        "| sampling | wrong |  | `a` |",
+    ]
+
+
+def test_a_census_goes_on_from_its_results_and_an_earlier_fault_still_fails_it(tmp_path, monkeypatch):
+    tried = []
+
+    def try_it(model_type, trial):
+        tried.append(model_type)
+        return Finding(model_type, "fast", uses={"GRPO": Outcome("crash" if len(tried) == 1 else "passes")})
+
+    monkeypatch.setattr(census, "in_own_process", try_it)
+    monkeypatch.setattr(census, "CLASSES", dict.fromkeys("abc"))
+    monkeypatch.setattr(census, "CONTEXT", mock.Mock())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    argv = ["--jobs", "1", "--results", str(tmp_path / "results"), "--write", str(tmp_path / "page")]
+    assert census.main([*argv, "b"]) == census.main(argv) == 1
+    assert tried == ["b", "a", "c"] and "| GRPO | crash |  | `b` |" in (tmp_path / "page").read_text()
+    assert census.main([*argv, "b"]) == 0 and "`a`, `b`, `c`" in (tmp_path / "page").read_text()
