@@ -23,6 +23,8 @@ GGUF_FAMILIES = (
     *("llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "gemma2"),
     *("gemma3_text", "phi3", "granite", "olmo2", "gpt2"),
 )
+# llama.cpp gives Mistral no window, and its converter reads a field that GPT-2's default config lacks.
+_AS_RELEASED: dict[str, dict] = {"mistral": {"sliding_window": None}, "gpt2": {"n_ctx": 1024}}
 # Of a log-probability. llama.cpp keeps keys and values in float16, even for a file in float32.
 _TOLERANCE = 0.02
 # The adapter must move one by much more, or a file without it would pass.
@@ -86,7 +88,7 @@ def _write_base(model_type: str, folder: Path) -> None:
         if model_type.startswith("gemma")
         else AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     )
-    tokenizer.chat_template = tiny.CHAT_TEMPLATE
+    tokenizer.chat_template = "{{ bos_token }}" * model_type.startswith("gemma") + tiny.CHAT_TEMPLATE
     config = full_config(model_type)
     config.vocab_size = len(tokenizer)
     config = make_tiny_config(config, len(tokenizer), narrow_heads=True)
@@ -94,6 +96,7 @@ def _write_base(model_type: str, folder: Path) -> None:
         setattr(config, name, getattr(tokenizer, name))
     if "query_pre_attn_scalar" in vars(config):
         config.query_pre_attn_scalar = config.head_dim  # As llama.cpp takes it to be, but for the largest.
+    config.update(_AS_RELEASED.get(model_type, {}))
     write_checkpoint(folder, model_type, config, tokenizer)
 
 
@@ -118,4 +121,5 @@ def _sentencepiece_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         bos_token="<s>",
         eos_token=turns[1],
         mask_token=turns[0],
+        add_bos_token=True,
     )
