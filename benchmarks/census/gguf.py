@@ -30,10 +30,15 @@ _TOLERANCE = 0.02
 # The adapter must move one by much more, or a file without it would pass.
 _LEAST_EFFECT = 10 * _TOLERANCE
 _COMPARED_PLACES = 12
+_ROW = {"prompt": "Add 12, 7, 30, 4.", "completion": "53"}
+# Enough to learn the row. A random model writes broken UTF-8, for which llama-server answers with an error.
+_UPDATES = 20
+# The converter knows a BPE tokenizer by its behaviour, and transformers gives any of Qwen2's its own splitting.
+_TOKENIZERS = {"qwen2": "Qwen/Qwen2.5-0.5B-Instruct"}
 
 
 def try_gguf(model_type: str) -> Finding:
-    """Train a little, export in float32, and compare the server's likeliest tokens along a trained text."""
+    """Train one row, export in float32, and compare the server's likeliest tokens along a trained text."""
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stderr(io.StringIO()):
         try:
@@ -43,11 +48,14 @@ def try_gguf(model_type: str) -> Finding:
 
 
 def _export_and_compare(model_type: str, folder: Path) -> Finding:
-    base, run, rows = folder / "base", folder / "run", tiny.sums(1)
-    _write_base(model_type, base)
+    base, run, rows = folder / "base", folder / "run", [_ROW]
+    try:
+        _write_base(model_type, base)
+    except OSError as error:
+        return Finding(model_type, "not run", f"its tokenizer can't be fetched: {summarize(error)}")
     with qlora_dist.Engine(base, dtype="float32", lora_r=4, max_length=128) as engine:
         examples = engine.encode(rows)
-        for _ in range(2):
+        for _ in range(_UPDATES):
             engine.forward_backward(examples)
             engine.optim_step(1e-2)
         engine.save(run)
@@ -82,11 +90,10 @@ def _largest_error(server: LlamaServerClient, plain: PeftModel, ids: list[int]) 
 
 def _write_base(model_type: str, folder: Path) -> None:
     folder.mkdir()
-    # The converter knows a BPE tokenizer by its behaviour, so that must be a published one.
     tokenizer = (
         _sentencepiece_tokenizer(folder)
         if model_type.startswith("gemma")
-        else AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        else AutoTokenizer.from_pretrained(_TOKENIZERS.get(model_type, "HuggingFaceTB/SmolLM2-135M-Instruct"))
     )
     tokenizer.chat_template = "{{ bos_token }}" * model_type.startswith("gemma") + tiny.CHAT_TEMPLATE
     config = full_config(model_type)
