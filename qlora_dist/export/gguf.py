@@ -183,6 +183,10 @@ def _set_template_and_stop(folder: Path, template: ServedTemplate, formatter: Pr
         },
         "config.json": {"eos_token_id": stop},
     }
+    is_phi3 = json.loads((folder / "config.json").read_bytes())["model_type"] == "phi3"
+    if is_phi3 and not (folder / "tokenizer.model").exists():
+        # The converter knows Phi-4's BPE only by this class, which transformers doesn't keep when it saves.
+        changes["tokenizer_config.json"]["tokenizer_class"] = "GPT2Tokenizer"
     for name, changed in changes.items():
         content = json.loads((folder / name).read_bytes()) | changed
         (folder / name).unlink()  # It may be a link to the user's file.

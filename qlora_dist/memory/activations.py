@@ -26,7 +26,7 @@ from qlora_dist.kernels.fast_attention import (
 )
 from qlora_dist.kernels.grouped import MEAN_PADDING
 from qlora_dist.kernels.registry import Kernel
-from qlora_dist.models.attention import recurrent_layers_in
+from qlora_dist.models.attention import find_eager_attention_layers, recurrent_layers_in
 from qlora_dist.models.block_wrappers import MLP_NAMES
 from qlora_dist.models.experts import can_group_experts, expert_group_size
 from qlora_dist.models.meta_model import MetaModel
@@ -311,8 +311,9 @@ def _attention_activations(meta_model: MetaModel, parts: _DecoderBlock, *, on_cp
     grouped = 2 * (query + key) * item
     # Most kernels need keys and values repeated for each query head.
     repeated = 4 * query * item
-    if Kernel.PACKING not in meta_model.kernels:
-        is_eager = meta_model.bare.config._attn_implementation == "eager"
+    has_own_attention = bool(find_eager_attention_layers(meta_model.bare))
+    if has_own_attention or Kernel.PACKING not in meta_model.kernels:
+        is_eager = has_own_attention or meta_model.bare.config._attn_implementation == "eager"
         return AttentionSizes(repeated, per_pair=heads * (4 + 2 * item) if is_eager else item)
     if on_cpu:
         return AttentionSizes(grouped, per_kept_weight=heads * item)
