@@ -57,7 +57,7 @@ plan-trace: $(VENV)/installed-for-tests
 	$(BIN)/python -m benchmarks.plan_trace
 
 census: $(VENV)/installed-for-tests
-	$(BIN)/python -m benchmarks.census --results output-census.jsonl --write docs/families.md
+	$(BIN)/python -m benchmarks.census --write docs/families.md
 
 kills: $(VENV)/installed-for-tests $(MINIO)
 	$(BIN)/python -m benchmarks.random_kills --kills 1000
