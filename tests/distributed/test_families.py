@@ -43,8 +43,7 @@ def test_a_family_matches_plain_transformers_and_merges(base, tmp_path, family):
     flags = family_flags(base, tmp_path / "model", family)
     expected = reference_for(flags, family)
     outcome = train(tmp_path / "run", 2, **flags, strategy="fsdp", merge=True).succeeded()
-    assert outcome.result["fast_path"] == takes_fast_step(family)
-    assert ("Switched off" in outcome.console) != takes_fast_step(family)
+    assert outcome.result["fast_path"] and "Switched off" not in outcome.console
     expected.check(outcome)
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "merged", attn_implementation="eager")
     assert plain.held_out_loss(merged, flags) == pytest.approx(expected.eval_loss, abs=1e-4)
