@@ -238,7 +238,7 @@ def test_the_planner_counts_what_real_ranks_move_and_the_timer_sees_each_exchang
 
 
 def slow_down_the_second_rank(place):
-    """By sleeping before each block's forward pass, or in its backward pass."""
+    """By sleeping before each block's forward pass, or in its backward pass, for longer than a busy core computes."""
     from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
     forward = LlamaDecoderLayer.forward
@@ -246,10 +246,10 @@ def slow_down_the_second_rank(place):
     def slow_forward(block, hidden, *args, **options):
         output = forward(block, hidden, *args, **options)
         if place == "forward":
-            time.sleep(0.1)
+            time.sleep(0.25)
         elif hidden.requires_grad:
             inner = hidden * 0
-            inner.register_hook(lambda _: time.sleep(0.2))
+            inner.register_hook(lambda _: time.sleep(0.5))
             output = output + inner
         return output
 
