@@ -146,11 +146,15 @@ def draw_charts(
             "KL from the reference": "kl",
             "Tool calls in a completion": "tools/call_frequency",
         }
-        leading = {
+        of_samples = {
             title: over_updates(curve(key, "sampled"), curve(f"eval_{key}", "held out, greedy", _ORANGE))
             for title, key in sampled.items()
             if key in keys
-        } | {"Loss": over_updates(curve("loss", "training"))}
+        }
+        if "reward" in keys:  # It says more than a policy's loss, which has no held-out value.
+            leading = of_samples | {"Loss": over_updates(curve("loss", "training"))}
+        else:
+            leading |= of_samples
         scores = [name for name in scores if name != "reward"]
     if f"eval_{RETAIN_KL}" in keys:
         leading["Drift on the retained set, KL in nats"] = trained_and_held_out(RETAIN_KL, rangemode="tozero")

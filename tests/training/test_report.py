@@ -9,6 +9,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from qlora_dist.runtime.logs import escape_control_chars
+from qlora_dist.training.report import draw_charts
 from tests import reference as plain
 from tests import tiny
 from tests.ranks import train
@@ -125,3 +126,9 @@ def test_a_stop_while_answering_loses_only_the_answers(base, tmp_path, when, sta
     assert (outcome.result["status"], outcome.result["steps"]) == (status, steps), outcome.console
     assert (len(answers(tmp_path, "Before")), answers(tmp_path, "After")) == (when == "after", [])
     assert bool(outcome.weights) == (when == "after")
+
+
+def test_a_distillation_that_samples_keeps_its_held_out_loss_in_the_first_chart():
+    lines = [{"step": 1, "loss": 2.0, "completions/mean_length": 5.0}, {"step": 1, "eval_loss": 1.0}]
+    (title, chart), *_ = draw_charts(lines, [], [], [], []).items()
+    assert (title, [it["y"] for it in chart["data"]]) == ("Loss", [[2.0], [1.0]])
