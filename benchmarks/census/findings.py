@@ -11,7 +11,7 @@ Verdict = Literal["fast", "plain", "passes", "refused", "not run", "crash", "wro
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one further use of a model went: it `passes`, is `refused`, is `wrong`, or ends in a `crash`."""
+    """How one further use of a model went: it `passes`, is `refused`, `not run` or `wrong`, or ends in a `crash`."""
 
     verdict: Verdict
     detail: str = ""

@@ -91,6 +91,10 @@ def _try_grpo(folder: Path, plain: PeftModel) -> Outcome:
             if not error <= TOLERANCE:
                 return Outcome("wrong", f"a sample's log-probability is off by {error:.1e}")
     updates = [it for it in _metrics(folder / "grpo") if grpo.SAMPLING_DIFFERENCE_KEY in it]
+    if not updates and all(len({tuple(it.token_ids) for it in group}) == 1 for group in groups):
+        return Outcome(
+            "not run", "the random model gives each prompt the same sample, so there is no advantage"
+        )
     error = max(it[grpo.SAMPLING_DIFFERENCE_KEY] for it in updates)
     if not error <= TOLERANCE:
         return Outcome("wrong", f"sampling and training differ by {error:.1e}")
