@@ -258,7 +258,7 @@ def training_command(settings: Settings, hardware: Hardware) -> str:
     objective = settings.objective.objective
     bare = {"base_model": "", "dataset": "\0", "objective": objective}
     defaults = Settings.from_flat(bare).to_flat()
-    if settings.adapter.is_full_finetune:  # It may have a default learning rate of its own.
+    if settings.adapter.is_full_finetune:  # It has a default learning rate of its own.
         defaults["learning_rate"] = Settings.from_flat(bare | {"lora_r": 0}).optimizer.learning_rate
     if settings.objective.has_rewards and not settings.grpo.reward_funcs:
         settings = settings.replace(
