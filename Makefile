@@ -29,7 +29,7 @@ quick: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m "not slow"
 
 test-gpu: $(VENV)/installed-for-tests
-	$(BIN)/pytest -m gpu --real-GPU
+	$(BIN)/pytest -m gpu --real-gpu
 
 # With TRAINER=a clone of kubeflow/trainer, the API server checks the TrainJob too.
 test-platforms: $(VENV)/installed-for-tests $(PLATFORMS)/installed
