@@ -23,10 +23,10 @@ test: $(VENV)/installed-for-tests $(LLAMA_CPP) $(MINIO)
 	$(BIN)/pytest -n 2 --dist loadfile -m "not exhaustive"
 
 test-all: test
-	$(BIN)/pytest -n 2 -m exhaustive
+	$(BIN)/pytest -n 2 --dist loadfile -m exhaustive
 
 quick: $(VENV)/installed-for-tests
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not exhaustive"
 
 test-gpu: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m gpu --real-gpu

@@ -3,13 +3,20 @@
 import pytest
 
 
+def as_param(case):
+    if isinstance(case, type(pytest.param())):
+        return case
+    return pytest.param(*(case if isinstance(case, tuple) else [case]))
+
+
 def sweep(cases, usual):
-    """For `parametrize`. A case that is a tuple gives several arguments."""
-    assert all(it in cases for it in usual)
+    """For `parametrize`. A case is a value, a tuple of arguments or a `pytest.param`."""
+    cases = [as_param(case) for case in cases]
+    usual = [as_param(case).values for case in usual]
+    assert all(values in [case.values for case in cases] for values in usual)
     return [
-        pytest.param(
-            *(case if isinstance(case, tuple) else [case]),
-            marks=() if case in usual else pytest.mark.exhaustive,
-        )
+        case
+        if case.values in usual
+        else pytest.param(*case.values, id=case.id, marks=[*case.marks, pytest.mark.exhaustive])
         for case in cases
     ]

@@ -258,6 +258,7 @@ def call_each(model, folder):
     os._exit(0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_script_on_two_ranks(base, tmp_path):
     script = tmp_path / "script.py"
@@ -360,6 +361,7 @@ def test_the_callers_logging_is_left_alone_and_its_callbacks_are_obeyed(base, tm
     assert "Finished 3 updates" in (tmp_path / "logs" / "rank-0.log").read_text()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_notebook_runs_with_a_bar_and_an_interrupt_saves(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))

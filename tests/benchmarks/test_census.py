@@ -15,7 +15,7 @@ POPULAR = ["deepseek_v32", "glm4_moe", "jamba", "laguna", "llama4_text", "nemotr
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", sweep(POPULAR, usual=["glm4_moe", "nemotron_h"]))
+@pytest.mark.parametrize("model_type", sweep(POPULAR, usual=["glm4_moe"]))
 def test_a_popular_architecture_takes_the_fast_step(model_type):
     finding = in_own_process(model_type)
     assert (finding.verdict, finding.switched_off) == ("fast", ()), finding.detail
@@ -23,27 +23,25 @@ def test_a_popular_architecture_takes_the_fast_step(model_type):
     assert not finding.is_fault, finding.uses
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "model_type", sweep([*POPULAR, "mpt", "gemma3n_text", "longcat_flash"], usual=["glm4_moe"])
-)
+@pytest.mark.parametrize("model_type", [*POPULAR, "mpt", "gemma3n_text", "longcat_flash"])
 def test_the_check_on_the_real_model_raises_no_false_alarm_in_any_type(model_type):
     finding = in_own_process(model_type, try_check)
     assert finding.verdict == "passes" and "can't be compared" not in finding.detail, finding.detail
     assert "block 0" in finding.detail
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "model_type", sweep([*POPULAR, "mpt", "llama", "gemma3_text", "gpt2"], usual=["llama4_text"])
-)
+@pytest.mark.parametrize("model_type", [*POPULAR, "mpt", "llama", "gemma3_text", "gpt2"])
 def test_greedy_completions_are_plain_pefts(model_type):
     finding = in_own_process(model_type, try_decoding)
     assert finding.verdict == "passes", finding.detail
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["roberta", "bart", "bloom"])
+@pytest.mark.parametrize("model_type", sweep(["roberta", "bart", "bloom"], usual=["roberta"]))
 def test_one_with_its_own_positions_or_attention_is_packed_and_sampled_right(model_type):
     finding = in_own_process(model_type)
     assert (finding.verdict, finding.switched_off) == ("fast", ()), finding.detail
@@ -51,6 +49,7 @@ def test_one_with_its_own_positions_or_attention_is_packed_and_sampled_right(mod
     assert "uncached" not in finding.uses["sampling"].detail
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_one_that_cannot_be_packed_keeps_the_chunked_loss():
     finding = in_own_process("roformer")

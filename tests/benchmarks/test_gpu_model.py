@@ -20,6 +20,7 @@ def test_a_product_is_bound_by_its_arithmetic_and_a_sum_by_its_bytes():
     assert added.seconds == (2 * square.nbytes + square[0].nbytes) / 2.8e12
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("liger_kernel") is None, reason="Liger isn't installed")
 def test_at_full_size_the_step_stays_within_its_launches():

@@ -19,6 +19,7 @@ from tests.runtime.outcomes import (
     checkpoints,
     flip_last_bit,
 )
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +28,10 @@ NOISE = {"lora_dropout": 0.1, "neftune_noise_alpha": 5}
 
 @pytest.mark.parametrize(
     ("strategy", "ranks", "dtype"),
-    [("auto", 1, "bfloat16"), ("fsdp", 2, "float32"), ("zero3", 2, "bfloat16")],
+    sweep(
+        [("auto", 1, "bfloat16"), ("fsdp", 2, "float32"), ("zero3", 2, "bfloat16")],
+        usual=[("auto", 1, "bfloat16"), ("fsdp", 2, "float32")],
+    ),
 )
 def test_the_same_layout_repeats_the_run_bit_for_bit(base, tmp_path, strategy, ranks, dtype):
     flags = {**base, **NOISE, "strategy": strategy, "dtype": dtype, "logging_steps": 3}
@@ -44,7 +48,9 @@ def test_the_same_layout_repeats_the_run_bit_for_bit(base, tmp_path, strategy, r
     assert checkpoints(folder) == [4, 6]
 
 
-@pytest.mark.parametrize("extra", [{}, {"lora_r": 0, "learning_rate": 1e-3}], ids=["lora", "full"])
+@pytest.mark.parametrize(
+    "extra", sweep([{}, {"lora_r": 0, "learning_rate": 1e-3}], usual=[{}]), ids=["lora", "full"]
+)
 def test_a_run_moves_from_layout_to_layout(base, tmp_path, extra):
     flags = {**base, **extra}
     for strategy, ranks, steps in [("fsdp", 2, 2), ("zero3", 2, 3), ("fsdp", 3, 5)]:
@@ -67,6 +73,7 @@ def test_a_run_moves_from_layout_to_layout(base, tmp_path, extra):
         assert loss.item() == pytest.approx(expected.eval_loss, abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_the_first_start_fixes_the_batch_and_a_new_layout_with_dropout_warns(base, tmp_path):
     flags = {**base, **NOISE, "global_batch_size": None, "gradient_accumulation_steps": 2}
     assert_stopped(train(tmp_path, 2, **flags, before=faults.stop_in_update(2)), "SIGTERM", 1)
@@ -107,6 +114,7 @@ def test_nodes_with_private_disks_agree_on_the_newest_whole_checkpoint(base, tmp
     assert_fails_with(refused, 2, "the nodes don't share", "Put --output_dir on shared storage")
 
 
+@pytest.mark.exhaustive
 def test_a_node_with_a_checkpoint_of_another_attempt_takes_the_first_nodes(base, tmp_path):
     disks = [tmp_path / "first", tmp_path / "second"]
     train(disks[0], **base, before=faults.stop_in_update(3))

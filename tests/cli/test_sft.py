@@ -108,6 +108,7 @@ def on_a_terminal():
     sys.stderr.isatty = lambda: True
 
 
+@pytest.mark.exhaustive
 def test_a_terminal_gets_a_bar_instead_of_lines(base, tmp_path):
     console = train(tmp_path, **base, before=on_a_terminal).succeeded().console
     assert re.search(r"100% 6/6, 00:00 left, loss .* MFU", console) and "step 6/6" not in console

@@ -97,12 +97,7 @@ VARIANTS = {
     ("name", "beta", "variant"),
     sweep(
         list(itertools.product(["larger", "adapter"], [0, 0.3, 1], VARIANTS)),
-        usual=[
-            ("larger", 0, "lora"),
-            ("adapter", 1, "lora"),
-            ("larger", 0.3, "full"),
-            ("adapter", 0.3, "unfused"),
-        ],
+        usual=[("larger", 0, "lora"), ("adapter", 1, "lora")],
     ),
 )
 def test_a_run_on_the_datas_answers_is_that_of_plain_peft(flags, teachers, tmp_path, name, beta, variant):

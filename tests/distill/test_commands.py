@@ -69,6 +69,7 @@ def test_a_run_does_not_go_on_with_another_teacher(run, prompts_only, tmp_path):
     assert outcome.codes == [2] and "the teacher's weights or its prompts differ" in outcome.console
 
 
+@pytest.mark.exhaustive
 def test_a_teacher_has_its_own_system_prompt_and_finds_a_base_that_has_moved(flags, tmp_path):
     moved = shutil.copytree(flags["base_model"], tmp_path / "moved")
     own = {name: it for name, it in flags.items() if name != "max_completion_length"}

@@ -26,6 +26,7 @@ def teacher_holds_at_most(tokens):
     teacher._HeadRecorder.from_hidden = limited
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["adapter", pytest.param("larger", marks=pytest.mark.exhaustive)])
 def test_when_one_ranks_teacher_runs_out_all_go_on_leaner_with_the_same_run(flags, teachers, tmp_path, name):
     flags = flags | {

@@ -39,7 +39,7 @@ def unbroken(variants, tmp_path_factory):
     ("layout", "variant"),
     sweep(
         [(layout, variant) for layout in ALL_LAYOUTS for variant in ("larger", "adapter")],
-        usual=[("ulysses", "larger"), ("lean fsdp", "adapter"), ("zero3", "adapter")],
+        usual=[("lean fsdp", "adapter")],
     ),
 )
 def test_two_ranks_give_the_run_of_one_process(variants, unbroken, tmp_path, layout, variant):
@@ -59,6 +59,7 @@ def base_weights_held(outcome):
     return [float(it) for it in re.findall(r"rank 0 on \S+ holds ([\d.]+) KiB", outcome.console)]
 
 
+@pytest.mark.exhaustive
 def test_it_goes_on_after_a_kill_on_other_ranks_with_a_teacher_that_has_moved(variants, unbroken, tmp_path):
     flags, folder = variants["larger"] | {"save_steps": 2}, tmp_path / "run"
     assert distill(folder, **flags, before=faults.in_update(4, faults.send("SIGKILL"))).codes == [-9]

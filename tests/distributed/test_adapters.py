@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests import reference as plain
 from tests import tiny
 from tests.ranks import train
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -44,8 +45,11 @@ KINDS = {
 
 @pytest.mark.parametrize(
     ("kind", "strategy"),
-    [(kind, "fsdp") for kind in KINDS]
-    + [(kind, "zero3") for kind in ("dora", "whole modules", "token rows")],
+    sweep(
+        [(kind, "fsdp") for kind in KINDS]
+        + [(kind, "zero3") for kind in ("dora", "whole modules", "token rows")],
+        usual=[("dora", "fsdp"), ("token rows", "fsdp"), ("whole modules", "zero3")],
+    ),
 )
 def test_a_kind_of_adapter_equals_plain_peft(short, tmp_path, kind, strategy):
     ours, theirs = KINDS[kind]
@@ -58,6 +62,7 @@ def test_a_kind_of_adapter_equals_plain_peft(short, tmp_path, kind, strategy):
     check_reloaded(tmp_path, flags, expected)
 
 
+@pytest.mark.exhaustive
 def test_fsdp1_equals_the_plain_loop_and_resumes_as_fsdp2(base, tmp_path):
     expected = plain.train_plainly(base)
     first = train(tmp_path / "first", 2, **base, strategy="fsdp1").succeeded()
@@ -85,7 +90,10 @@ def test_tied_tables_stay_tied_when_trained_whole(short, tmp_path):
     check_reloaded(tmp_path / "run", flags, expected)
 
 
-@pytest.mark.parametrize(("strategy", "extra"), [("fsdp", {}), ("zero3", {}), ("ddp", {"fast_path": False})])
+@pytest.mark.parametrize(
+    ("strategy", "extra"),
+    sweep([("fsdp", {}), ("zero3", {}), ("ddp", {"fast_path": False})], usual=[("fsdp", {})]),
+)
 def test_an_int8_base(short, tmp_path, strategy, extra):
     model = plain.load_base(short["base_model"], quantization="none")
     for name, weight in model.named_parameters():

@@ -31,9 +31,7 @@ def reference_for(flags, family):
 
 @pytest.mark.parametrize(
     "family",
-    sweep(
-        FAMILIES, usual=["mistral", "qwen3", "qwen3_moe", "gemma2", "phi3", "falcon_alibi", "gpt2", "hybrid"]
-    ),
+    sweep(FAMILIES, usual=["qwen3_moe", "gemma2"]),
 )
 def test_a_family_matches_plain_transformers_and_merges(base, tmp_path, family):
     if family == "falcon_alibi" and not takes_fast_step(family):
@@ -49,7 +47,9 @@ def test_a_family_matches_plain_transformers_and_merges(base, tmp_path, family):
     assert plain.held_out_loss(merged, flags) == pytest.approx(expected.eval_loss, abs=1e-4)
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("fsdp", 2), ("zero3", 2)])
+@pytest.mark.parametrize(
+    ("strategy", "ranks"), sweep([("auto", 1), ("fsdp", 2), ("zero3", 2)], usual=[("fsdp", 2)])
+)
 def test_experts_are_quantised_and_sharded_and_may_go_unused(base, tmp_path, strategy, ranks):
     # The epoch's last update has one example, so one rank runs only a filler, which uses 4 of 16 experts at most.
     flags = {**family_flags(base, tmp_path / "model", "qwen3_moe"), "global_batch_size": 11}
@@ -71,6 +71,7 @@ def test_experts_are_quantised_and_sharded_and_may_go_unused(base, tmp_path, str
     assert (tmp_path / "run" / "merged").exists() == (strategy == "zero3")
 
 
+@pytest.mark.exhaustive
 def test_the_router_is_trained_when_asked(base, tmp_path):
     flags = family_flags(base, tmp_path / "model", "mixtral")
     model = plain.load_dequantized(flags["base_model"])

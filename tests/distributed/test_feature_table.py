@@ -162,7 +162,7 @@ def test_every_cell_is_covered():
 
 
 # The other columns are left to `make test-all`. test_same_run.py has each strategy in every run.
-ALWAYS = ("single", "fsdp", "zero3")
+USUAL = ("adapters-fsdp", "adapters-zero3", "float16_full-fsdp", "float16_lora-zero3")
 
 
 def cells(verdict):
@@ -172,7 +172,7 @@ def cells(verdict):
             chosen,
             bundle,
             id=f"{name}-{strategy}",
-            marks=() if strategy in ALWAYS else pytest.mark.exhaustive,
+            marks=() if f"{name}-{strategy}" in USUAL else pytest.mark.exhaustive,
         )
         for name, bundle in BUNDLES.items()
         for strategy, column in TABLE.items()

@@ -13,6 +13,7 @@ from tests.distributed.test_sequence import assert_same_run
 from tests.families import save_family
 from tests.gpu.checks import needs_deepspeed
 from tests.ranks import train
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,8 @@ def record_largest_tensor(folder):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "is_tied"), [("fsdp", False), pytest.param("zero3", True, marks=needs_deepspeed)]
+    ("strategy", "is_tied"),
+    sweep([("fsdp", False), pytest.param("zero3", True, marks=needs_deepspeed)], usual=[("fsdp", False)]),
 )
 def test_no_rank_ever_holds_the_whole_head_or_all_scales(base, tmp_path, strategy, is_tied):
     model = tiny.save_tiny_model(tmp_path / "model", vocab_size=20_011, tie_word_embeddings=is_tied)
@@ -91,6 +93,7 @@ def long(base, tmp_path_factory):
     return {**base, "dataset": path, "eval_dataset": path, "global_batch_size": 2, "max_steps": 3}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "ranks", "tile_tokens", "chosen"),
     [

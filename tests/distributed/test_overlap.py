@@ -14,6 +14,7 @@ from tests import reference as plain
 from tests import tiny
 from tests.gpu.checks import needs_deepspeed
 from tests.ranks import train
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -108,12 +109,15 @@ def assert_hidden(events, kind, steps):
 
 @pytest.mark.parametrize(
     ("strategy", "ranks", "checkpointed", "lora_r", "ahead"),
-    [
-        ("fsdp", 2, True, 4, 1),
-        ("fsdp", 2, False, 0, 2),
-        ("hsdp", 4, False, 4, 1),
-        pytest.param("zero3", 2, True, 4, 1, marks=needs_deepspeed),
-    ],
+    sweep(
+        [
+            ("fsdp", 2, True, 4, 1),
+            ("fsdp", 2, False, 0, 2),
+            ("hsdp", 4, False, 4, 1),
+            pytest.param("zero3", 2, True, 4, 1, marks=needs_deepspeed),
+        ],
+        usual=[("fsdp", 2, True, 4, 1)],
+    ),
 )
 def test_the_next_block_arrives_while_this_one_computes(
     flags, tmp_path, strategy, ranks, checkpointed, lora_r, ahead

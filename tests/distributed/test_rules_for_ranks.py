@@ -80,7 +80,7 @@ def record_reductions(folder):
     dist.ProcessGroup.allreduce = recorded
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero2"])
+@pytest.mark.parametrize("strategy", sweep(["ddp", "fsdp", "zero2"], usual=["fsdp"]))
 def test_gradients_are_reduced_in_float32(base, tmp_path, strategy):
     flags = {**base, "dtype": "bfloat16", "max_steps": 2, "save_strategy": "no", "strategy": strategy}
     outcome = train(
@@ -99,6 +99,7 @@ def with_little_memory():
     Device.memory = 1
 
 
+@pytest.mark.exhaustive
 def test_with_too_little_memory_the_run_warns_and_takes_the_smallest_plan(base, tmp_path):
     outcome = train(tmp_path, 3, **base, before=with_little_memory).succeeded()
     assert outcome.console.index("won't fit") < outcome.console.index("Running fsdp")
@@ -134,6 +135,7 @@ def record_gathered_bytes(folder):
     step_plan.ParallelLayout = lambda **choices: layout(**{**choices, "keep_gathered": False})
 
 
+@pytest.mark.exhaustive
 def test_zero3_frees_each_block_without_checkpointing_it(base, tmp_path):
     peaks = []
     for blocks in (4, 16):
@@ -200,6 +202,7 @@ def count_compilations(folder):
     Trainer.train_step = counted
 
 
+@pytest.mark.exhaustive
 def test_compiling_happens_once_and_changes_no_number_and_no_name(base, tmp_path):
     flags = {**base, "compile": True, "before": functools.partial(count_compilations, tmp_path)}
     # With nothing in its cache, the compiler takes minutes on a slow machine.
@@ -217,7 +220,8 @@ def traced_only():
     torch.compiler.set_stance(force_backend="eager")
 
 
-@pytest.mark.parametrize("strategy", sweep(["fsdp", "zero3"], usual=["fsdp"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
 def test_traced_blocks_stay_inside_the_sharding_hooks(base, tmp_path, strategy):
     flags = {**base, "max_steps": 2, "warmup_steps": 0, "compile": True, "eval_strategy": "no"}
     outcome = train(tmp_path, 2, **flags, strategy=strategy, before=traced_only).succeeded()

@@ -31,25 +31,38 @@ def whole_bytes(base, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("strategy", "ranks", "extra"),
-    [
-        ("auto", 1, {}),
-        ("auto", 1, {"per_device_batch_size": None}),
-        ("auto", 1, {"fast_path": False}),
-        ("fsdp", 1, {"offload": True}),
-        ("ddp", 2, {}),
-        ("fsdp", 2, {}),
-        ("fsdp", 3, {"gradient_checkpointing": True}),
-        ("fsdp", 2, {"fast_path": False}),
-        ("fsdp", 2, {"offload": True}),
-        ("hsdp", 4, {}),
-        ("zero1", 2, {}),
-        ("zero2", 2, {}),
-        ("zero2", 2, {"offload": True}),
-        ("zero3", 2, {}),
-        ("zero3", 3, {"gradient_checkpointing": True}),
-        ("zero3", 2, {"fast_path": False, "gradient_checkpointing": True}),
-        ("zero3", 2, {"offload": True}),
-    ],
+    sweep(
+        [
+            ("auto", 1, {}),
+            ("auto", 1, {"per_device_batch_size": None}),
+            ("auto", 1, {"fast_path": False}),
+            ("fsdp", 1, {"offload": True}),
+            ("ddp", 2, {}),
+            ("fsdp", 2, {}),
+            ("fsdp", 3, {"gradient_checkpointing": True}),
+            ("fsdp", 2, {"fast_path": False}),
+            ("fsdp", 2, {"offload": True}),
+            ("hsdp", 4, {}),
+            ("zero1", 2, {}),
+            ("zero2", 2, {}),
+            ("zero2", 2, {"offload": True}),
+            ("zero3", 2, {}),
+            ("zero3", 3, {"gradient_checkpointing": True}),
+            ("zero3", 2, {"fast_path": False, "gradient_checkpointing": True}),
+            ("zero3", 2, {"offload": True}),
+        ],
+        usual=[
+            ("auto", 1, {}),
+            ("ddp", 2, {}),
+            ("fsdp", 2, {}),
+            ("fsdp", 3, {"gradient_checkpointing": True}),
+            ("fsdp", 2, {"offload": True}),
+            ("hsdp", 4, {}),
+            ("zero1", 2, {}),
+            ("zero2", 2, {}),
+            ("zero3", 2, {}),
+        ],
+    ),
     ids=str,
 )
 def test_lora_equals_the_plain_loop(base, reference, whole_bytes, tmp_path, strategy, ranks, extra):
@@ -80,7 +93,7 @@ def bfloat16_reference(base):
     ("strategy", "ranks"),
     sweep(
         [("auto", 1), ("ddp", 2), ("fsdp", 2), ("hsdp", 4), ("zero1", 2), ("zero2", 2), ("zero3", 2)],
-        usual=[("auto", 1), ("fsdp", 2), ("zero2", 2), ("zero3", 2)],
+        usual=[("fsdp", 2)],
     ),
 )
 def test_bfloat16_stays_close_with_float32_masters(base, bfloat16_reference, tmp_path, strategy, ranks):
@@ -91,7 +104,9 @@ def test_bfloat16_stays_close_with_float32_masters(base, bfloat16_reference, tmp
         assert not tensor.equal(tensor.bfloat16().float())
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("fsdp", 2), ("zero3", 2)])
+@pytest.mark.parametrize(
+    ("strategy", "ranks"), sweep([("auto", 1), ("fsdp", 2), ("zero3", 2)], usual=[("fsdp", 2)])
+)
 def test_an_evaluation_changes_nothing_after_it(base, tmp_path, strategy, ranks):
     flags = {**base, "dtype": "bfloat16", "strategy": strategy, "lora_dropout": 0.1}
     often = train(tmp_path / "often", ranks, **flags, eval_steps=2).succeeded()
@@ -108,7 +123,11 @@ def full(base):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "ranks"), [("auto", 1), ("fsdp", 3), ("hsdp", 4), ("zero2", 2), ("zero3", 3)]
+    ("strategy", "ranks"),
+    sweep(
+        [("auto", 1), ("fsdp", 3), ("hsdp", 4), ("zero2", 2), ("zero3", 3)],
+        usual=[("auto", 1), ("fsdp", 3), ("zero3", 3)],
+    ),
 )
 def test_a_full_fine_tune_equals_the_plain_loop(full, tmp_path, strategy, ranks):
     flags, expected = full

@@ -15,6 +15,7 @@ from tests.gpu.checks import needs_deepspeed
 from tests.losses import test_preference_runs as preferences
 from tests.ranks import Job, as_argv, train
 from tests.runtime import faults
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -68,15 +69,18 @@ def assert_same_run(outcome, expected):
 
 @pytest.mark.parametrize(
     ("ranks", "count", "flags"),
-    [
-        (2, 2, {"strategy": "ddp"}),
-        (4, 4, {"strategy": "fsdp", "gradient_checkpointing": True}),  # More ranks than key heads.
-        (4, 2, {"strategy": "hsdp"}),
-        pytest.param(2, 2, {"strategy": "zero3"}, marks=needs_deepspeed),
-        pytest.param(2, 2, {"strategy": "zero2"}, marks=[needs_deepspeed, pytest.mark.exhaustive]),
-        pytest.param(2, 2, {"strategy": "fsdp1"}, marks=pytest.mark.exhaustive),
-        pytest.param(2, 2, {"lora_r": 0, "learning_rate": 1e-3}, marks=pytest.mark.exhaustive),
-    ],
+    sweep(
+        [
+            (2, 2, {"strategy": "ddp"}),
+            (4, 4, {"strategy": "fsdp", "gradient_checkpointing": True}),  # More ranks than key heads.
+            (4, 2, {"strategy": "hsdp"}),
+            pytest.param(2, 2, {"strategy": "zero3"}, marks=needs_deepspeed),
+            pytest.param(2, 2, {"strategy": "zero2"}, marks=needs_deepspeed),
+            (2, 2, {"strategy": "fsdp1"}),
+            (2, 2, {"lora_r": 0, "learning_rate": 1e-3}),
+        ],
+        usual=[(2, 2, {"strategy": "ddp"}), (2, 2, {"strategy": "zero3"})],
+    ),
     ids=str,
 )
 def test_it_equals_plain_transformers_and_peft(base, tmp_path, ranks, count, flags):
@@ -84,6 +88,7 @@ def test_it_equals_plain_transformers_and_peft(base, tmp_path, ranks, count, fla
     plain.train_plainly(flags).check(train_sharing(tmp_path, ranks, count, **flags))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "config", "flags"),
     [
@@ -107,6 +112,7 @@ def test_it_equals_one_process(base, tmp_path, family, config, flags):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_resume_may_change_it(base, tmp_path):
     flags = {**base, "save_steps": 2, "per_device_batch_size": None}
     for ranks, count, last in ((2, 2, 3), (4, 4, 5)):
@@ -120,6 +126,7 @@ def test_a_resume_may_change_it(base, tmp_path):
     plain.train_plainly(flags).check(resumed)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", preferences.OBJECTIVES)
 def test_every_objective(base, tmp_path, name):
     objective, own = preferences.OBJECTIVES[name]

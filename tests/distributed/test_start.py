@@ -200,7 +200,12 @@ def argv_without_a_model(command, tmp_path):
             multiply_wrongly,
             "rank 1 on b: This node's GPU fails to start: RuntimeError: a test product",
         ),
-        ("sft", hang_in_the_driver, "starting the devices and the network.\nrank 1 on b is hung at"),
+        pytest.param(
+            "sft",
+            hang_in_the_driver,
+            "starting the devices and the network.\nrank 1 on b is hung at",
+            marks=pytest.mark.exhaustive,
+        ),
         ("sft", hang_in_nccl, "rank 1 on b is hung at"),
         ("sft", damage_data, "wrong values from rank 1 on b"),
         ("sft", fail_in_nccl, "rank 1 on b: Can't connect to the other ranks: DistBackendError: NCCL error"),
@@ -231,6 +236,7 @@ def test_the_doctor_finds_the_nodes_and_a_dead_gpu(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_zero_runs_on_a_shared_gpu(base, tmp_path):
     flags = as_argv(**base | {"max_steps": 1}, strategy="zero3", output_dir=tmp_path)
     launch_on(["sft", *flags], "aa", "xx", [0, 1]).succeeded()

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tests import reference as plain
 from tests.hub_layouts import PROCESSOR, SHIPPED, WRAPPERS, load_own_class, save_checkpoint
 from tests.ranks import train
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +57,7 @@ def assert_comes_back_intact(outcome, flags, name, tolerance):
         assert f"`{own}`" in outcome.console and f"`{own}`" in (outcome.folder / "README.md").read_text()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, usual=["qwen3_5", "gemma3", "gpt_oss", "fp8"]))
 def test_it_trains_on_two_fsdp_ranks_and_comes_back_intact(base, tmp_path, name):
     flags = flags_for(base, tmp_path / "model", name)
     outcome = train(tmp_path / "run", 2, **flags, strategy="fsdp", merge=True).succeeded()
@@ -72,6 +73,7 @@ def test_it_trains_on_two_fsdp_ranks_and_comes_back_intact(base, tmp_path, name)
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "strategy", "others"),
     [

@@ -12,6 +12,7 @@ def train_twice(flags, folder):
     return [(it.strategy, it.train_loss) for it in results]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @needs_deepspeed
 def test_a_second_run_in_the_same_processes_gives_the_same(base, tmp_path):

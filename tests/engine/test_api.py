@@ -28,7 +28,10 @@ from tests.engine.loops import (
 )
 from tests.export.adapters import load_merged, peft_adapter
 from tests.families import save_family
+from tests.sweeps import sweep
 from tests.vision.models import save_seeing_model
+
+pytestmark = pytest.mark.slow
 
 CHAT = [{"role": "user", "content": "Add 1, 2."}]
 
@@ -48,11 +51,14 @@ def frozen(llama, adapter):
 
 @pytest.mark.parametrize(
     ("flags", "lora"),
-    [
-        ({}, {}),
-        ({"fast_path": False}, {}),
-        ({"gradient_checkpointing": True, "per_device_batch_size": 1}, {"use_dora": True}),
-    ],
+    sweep(
+        [
+            ({}, {}),
+            ({"fast_path": False}, {}),
+            ({"gradient_checkpointing": True, "per_device_batch_size": 1}, {"use_dora": True}),
+        ],
+        usual=[({}, {})],
+    ),
 )
 def test_the_gradient_of_a_callers_loss_is_plain_pefts(llama, tmp_path, flags, lora):
     model = peft_adapter(tmp_path / "first", llama, quantization="nf4", **lora)
@@ -69,11 +75,14 @@ def test_so_is_that_of_a_full_fine_tune_whose_head_is_trained(llama, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [
-        ("llama", {"train_tokens": "<|im_end|>"}),
-        ("llama", {"lora_modules_to_save": "lm_head,norm"}),
-        ("mixtral", {}),
-    ],
+    sweep(
+        [
+            ("llama", {"train_tokens": "<|im_end|>"}),
+            ("llama", {"lora_modules_to_save": "lm_head,norm"}),
+            ("mixtral", {}),
+        ],
+        usual=[("llama", {"train_tokens": "<|im_end|>"})],
+    ),
 )
 def test_without_the_adapter_nothing_that_was_trained_is_left(tmp_path, family, flags):
     engine = qlora_dist.Engine(save_family(tmp_path, family), dtype="float32", lora_r=4, **flags)
@@ -396,6 +405,7 @@ def test_the_callers_random_numbers_and_grad_mode_are_left_alone(llama, tmp_path
         engine.log_probs([])
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_of_a_run_goes_on_in_a_loop(base, tmp_path):
     flags = {
         **base,

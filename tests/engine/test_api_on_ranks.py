@@ -39,7 +39,6 @@ LAYOUTS = {
     "zero3-offload": {"strategy": "zero3", "offload": True},
     **{f"{name}-ulysses": {"strategy": name, "sequence_parallel": 2} for name in ("ddp", "fsdp", "zero3")},
 }
-USUAL = ["ddp", "zero2", "zero3", "fsdp-ulysses"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +52,7 @@ def whole_bytes(llama):
     return qlora_dist.Engine(llama, dtype="float32")._core.base_weight_bytes
 
 
-@pytest.mark.parametrize("layout", sweep(list(LAYOUTS), USUAL))
+@pytest.mark.parametrize("layout", sweep(list(LAYOUTS), usual=["zero3", "fsdp-ulysses"]))
 def test_the_gradient_of_a_callers_loss_is_plain_pefts(llama, adapter, whole_bytes, tmp_path, layout):
     flags = {"base_model": llama, "init_adapter": adapter[0], "per_device_batch_size": 1, **LAYOUTS[layout]}
     outcome, returned = run_script(one_sgd_step, 2, flags, tmp_path)
@@ -71,9 +70,10 @@ def test_so_is_that_of_a_full_fine_tune(llama, tmp_path, layout):
     check_sgd_step(plain.load_base(llama, quantization="none"), returned, tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("first", "second"),
-    sweep([("fsdp", "zero3"), ("zero2", "fsdp1"), ("zero3", "ddp-ulysses")], [("fsdp", "zero3")]),
+    [("fsdp", "zero3"), ("zero2", "fsdp1"), ("zero3", "ddp-ulysses")],
 )
 def test_a_state_goes_on_across_layouts_as_the_unbroken_loop(llama, tmp_path, first, second):
     flags = {"base_model": llama, "lora_r": 4}
@@ -162,6 +162,7 @@ def run_example(name, *argv):
     runpy.run_path(str(EXAMPLES / name))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("command", "rows"), [("sft", tiny.sums(20)), ("dpo", tiny.pairs(20))])
 def test_the_examples_give_the_commands_losses(llama, tmp_path, command, rows):
     name, dataset = f"engine_{command}.py", tiny.write_jsonl(tmp_path / "rows.jsonl", rows)

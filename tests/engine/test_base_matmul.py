@@ -83,7 +83,7 @@ def test_the_held_out_loss_is_that_of_plain_peft_and_of_evaluate(flags, alone):
     )
 
 
-@pytest.mark.parametrize("layout", sweep(list(LAYOUTS), usual=["fsdp", "zero3"]))
+@pytest.mark.parametrize("layout", sweep(list(LAYOUTS), usual=["fsdp"]))
 def test_two_ranks_give_the_run_of_one(flags, alone, exact, tmp_path, layout):
     outcome = train(tmp_path, 2, **flags, **LAYOUTS[layout]).succeeded()
     assert_int8_run(outcome, alone, exact)
@@ -110,7 +110,8 @@ _FEATURES = [
 ]
 
 
-@pytest.mark.parametrize("more", sweep(_FEATURES, usual=_FEATURES[:1]), ids=str)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("more", _FEATURES, ids=str)
 def test_features_stay_close_to_their_exact_runs(flags, tmp_path, more):
     flags = flags | more
     if family := flags.pop("family", None):
@@ -210,6 +211,7 @@ def test_auto_leaves_preferences_exact(auto, tmp_path):
     }
 
 
+@pytest.mark.exhaustive
 def test_auto_is_exact_on_all_ranks_if_one_gains_nothing(auto, tmp_path):
     outcome = train(tmp_path, 2, before=functools.partial(favour_int8, slow_rank=1), **auto).succeeded()
     assert stored_choices(outcome) == {"exact"} and "1.00 times their speed" in outcome.console

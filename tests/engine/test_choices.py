@@ -16,6 +16,8 @@ from tests.sweeps import sweep
 from tests.vision import reference as with_pixels
 from tests.vision.runs import image_index, seeing  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 # Of like length, so that a random model finds several likely. Some start alike, and one is another's start.
 LABELS = ["".join(it) for it in itertools.product("ab", "cd", "efg")] + ["acef", "xyz"]
 PROMPTS = ["Which?", "A longer question, which goes on for more than a block of the trie. Which?", "Which?"]

@@ -21,6 +21,9 @@ from qlora_dist.models.lora import lora_config
 from qlora_dist.models.quant_formats import set_dequant_cache
 from qlora_dist.models.skeleton import build_empty_model, find_decoder_blocks, unwrap_peft
 from tests.families import FAMILIES, takes_fast_step
+from tests.sweeps import sweep
+
+pytestmark = pytest.mark.slow
 
 ON_A_CPU = frozenset(Kernel) - {Kernel.VARLEN_ATTENTION, Kernel.RECURRENT}
 
@@ -133,7 +136,7 @@ def test_an_odd_head_costs_only_the_chunked_loss():
     assert set(faults_of(OddConfig())) == {Kernel.HEAD}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, usual=["llama", "gemma2", "hybrid"]))
 def test_each_family_answers_padded_prompts_from_a_cache(family):
     model_type, shape = FAMILIES[family]
     copy = small_copy(AutoConfig.for_model(model_type, **shape))

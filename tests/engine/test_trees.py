@@ -46,7 +46,7 @@ def gradient(loss, model):
     return torch.cat([it.flatten() for it in torch.autograd.grad(loss, trainable)])
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("family", sweep(["llama", "mistral", "gemma2"], usual=["llama"]))
 @settings(derandomize=True, max_examples=20, deadline=None)
 @given(random_trees())
 def test_a_random_tree_gives_each_examples_own_loss_and_gradient(family, examples):
@@ -120,7 +120,7 @@ def prompted(base, tmp_path_factory):
     ("strategy", "ranks"),
     sweep(
         [("auto", 1), ("ddp", 2), ("fsdp", 2), ("hsdp", 4), ("fsdp1", 2), ("zero2", 2), ("zero3", 2)],
-        usual=[("auto", 1), ("fsdp", 2), ("zero3", 2)],
+        usual=[("fsdp", 2)],
     ),
 )
 def test_real_ranks_share_each_prompt_and_equal_the_plain_loop(prompted, tmp_path, strategy, ranks):

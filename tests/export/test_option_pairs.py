@@ -12,6 +12,7 @@ from qlora_dist.export.merge import merge_adapter
 from tests import reference, tiny
 from tests.export.adapters import load_merged
 from tests.ranks import train
+from tests.sweeps import sweep
 
 
 class Options(NamedTuple):
@@ -72,7 +73,11 @@ def load_plainly(folder, base_model, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", RUNS, ids=lambda run: "-".join(map(str, run)))
+@pytest.mark.parametrize(
+    "options",
+    sweep([(run,) for run in RUNS], usual=[(RUNS[0],), (RUNS[2],)]),
+    ids=lambda run: "-".join(map(str, run)),
+)
 def test_plain_peft_and_the_merge_have_the_runs_eval_loss(options, base, tmp_path):
     model = tiny.save_tiny_model(tmp_path / "base", vocab_size=259, tie_word_embeddings=bool(options.is_tied))
     flags = {

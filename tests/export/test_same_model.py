@@ -7,7 +7,7 @@ from qlora_dist.export.merge import merge_adapter
 from tests import tiny
 from tests.export.adapters import load_merged, logits, peft_adapter
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj", "gate.weight"]}
 FAMILIES = {

@@ -7,6 +7,7 @@ import torch
 
 from tests import ranks, reference, tiny
 from tests.export.adapters import load_merged
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -15,12 +16,15 @@ MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 
 @pytest.mark.parametrize(
     ("family", "config", "count", "flags"),
-    [
-        ("qwen3_moe", MIXTURE, 2, {"strategy": "fsdp", "lora_targets": "all-linear,gate"}),
-        ("mixtral", {"num_local_experts": 4}, 2, {"strategy": "zero3"}),
-        ("llama", {"tie_word_embeddings": True}, 1, {"quantization": "int8"}),
-        ("llama", {"vocab_size": 259}, 1, {"train_tokens": ["<|tool|>", "<|im_end|>"]}),
-    ],
+    sweep(
+        [
+            ("qwen3_moe", MIXTURE, 2, {"strategy": "fsdp", "lora_targets": "all-linear,gate"}),
+            ("mixtral", {"num_local_experts": 4}, 2, {"strategy": "zero3"}),
+            ("llama", {"tie_word_embeddings": True}, 1, {"quantization": "int8"}),
+            ("llama", {"vocab_size": 259}, 1, {"train_tokens": ["<|tool|>", "<|im_end|>"]}),
+        ],
+        usual=[("qwen3_moe", MIXTURE, 2, {"strategy": "fsdp", "lora_targets": "all-linear,gate"})],
+    ),
 )
 def test_a_merged_run_has_the_runs_eval_loss(family, config, count, flags, base, tmp_path):
     model = tiny.save_tiny_model(tmp_path / "base", family, **config)

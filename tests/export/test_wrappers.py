@@ -16,6 +16,7 @@ from tests import reference as plain
 from tests.checkpoint.test_folder import FORMAT_1
 from tests.hub_layouts import CONFIGS, load_own_class, rewrite, save_checkpoint
 from tests.ranks import command, train
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,10 @@ def save_adapter(model, folder, *, trains_towers=False, **config):
     return model
 
 
-@pytest.mark.parametrize(("name", "is_text_only"), [("qwen3_5", True), ("qwen3_5", False), ("gemma3", False)])
+@pytest.mark.parametrize(
+    ("name", "is_text_only"),
+    sweep([("qwen3_5", True), ("qwen3_5", False), ("gemma3", False)], usual=[("qwen3_5", True)]),
+)
 def test_an_adapter_of_either_class_evaluates_merges_and_trains_on(base, tmp_path, name, is_text_only):
     flags = {**base, "base_model": save_checkpoint(tmp_path / "base", name), "quantization": "none"}
     folder = flags["base_model"]
@@ -57,6 +61,7 @@ def test_an_adapter_of_either_class_evaluates_merges_and_trains_on(base, tmp_pat
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
 def test_each_usual_way_of_loading_gives_the_trained_model_or_raises(base, tmp_path, name, monkeypatch):
     text = {**CONFIGS["qwen3_5"]["text_config"], "num_experts": 4, "num_experts_per_tok": 2}

@@ -11,6 +11,7 @@ from qlora_dist.errors import InputError
 from qlora_dist.generation.json_schema import JsonSchemaConstraint
 from tests import tiny
 from tests.generation.schemas import SCHEMAS
+from tests.sweeps import sweep
 
 STOPS, PADDED = [0, 2], 272
 
@@ -118,7 +119,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema, words):
         JsonSchemaConstraint(schema, tiny.tiny_tokenizer(), STOPS, PADDED)
 
 
-@pytest.mark.parametrize("name", SCHEMAS)
+@pytest.mark.parametrize("name", sweep(SCHEMAS, usual=["ticket"]))
 @pytest.mark.parametrize("count", [8, pytest.param(100, marks=pytest.mark.exhaustive)])
 def test_samples_validate_or_are_marked_as_cut(llama, name, count):
     asked = {"num_samples": count, "temperature": 1.0, "max_new_tokens": 250, "dtype": "float32"}
@@ -151,6 +152,7 @@ def test_evaluate_scores_under_the_schema_and_refuses_a_bad_one_before_loading(b
             qlora_dist.evaluate(**flags)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("chosen_by", ["eval_loss", "is_yes"])
 def test_a_run_goes_on_under_another_schema_unless_a_score_chooses_its_best(base, tmp_path, chosen_by):
     flags = base | {"output_dir": tmp_path, "eval_metric": is_yes, "metric_for_best_model": chosen_by}

@@ -13,6 +13,8 @@ from tests.engine.loops import SHARED, make_examples, run_script
 from tests.families import save_family
 from tests.sweeps import sweep
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [SHARED, [*SHARED[:33], 7], [5, 6, 7], list(range(100, 170)), [9]]
 
 
@@ -48,7 +50,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.parametrize("kind", sweep(ADAPTERS, usual=["trained rows"]))
 def test_each_form_of_the_copy_and_each_batch_size_give_the_same_samples(tmp_path, kind):
     family, flags = ADAPTERS[kind]
     flags = {"base_model": save_family(tmp_path, family), **flags}
@@ -68,8 +70,9 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "form", "kind"), sweep(LAYOUTS, LAYOUTS[:3]))
+@pytest.mark.parametrize(
+    ("strategy", "form", "kind"), sweep(LAYOUTS, usual=[("fsdp", "dense", "trained rows")])
+)
 def test_two_ranks_give_the_samples_of_one_and_meet_for_each_token_only_if_they_stay_sharded(
     tmp_path, strategy, form, kind
 ):

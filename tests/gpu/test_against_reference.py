@@ -46,6 +46,7 @@ def test_the_run_equals_the_plain_loop(gpus, base, dtype, tolerance, ranks, flag
     plain.train_plainly(flags, device="cuda" if ARE_REAL else "cpu").check(outcome, tolerance)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "family", ["gemma2", "falcon_alibi", on_real_gpu("mistral"), on_real_gpu("qwen3_moe")]
 )
@@ -65,6 +66,7 @@ def test_a_family_takes_the_fast_step(gpus, base, tmp_path, family):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "flags",
     [{"optim": "paged_adamw_8bit"}, on_real_gpu({"dtype": "float16"}), on_real_gpu({"compile": True})],

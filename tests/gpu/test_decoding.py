@@ -205,6 +205,7 @@ def effects_of_the_adapter(flags, gpu):
         return with_adapter - decode(), engine._core.plan.decoding
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("gpu", "dtype"), [(emulator.H100, "bfloat16"), (emulator.T4, "float16")], ids=["H100", "T4"]
 )
@@ -285,6 +286,7 @@ def break_later_captures():
     cuda_graphs.DecodeGraphs._run = waiting
 
 
+@pytest.mark.exhaustive
 def test_a_capture_that_breaks_in_a_round_leaves_eager_decoding(gpus, flags, on_cpu):
     outcome, [found] = run_script(complete, 1, flags, None, break_later_captures, gpus=gpus)
     assert outcome.console.count("goes on without CUDA graphs") == 1 and found["counts"]["replay"]
@@ -327,6 +329,7 @@ def the_triton_kernel_equals_gathered_pages():
         assert "is off by" in find([(2, 1, 16)], torch.float16)
 
 
+@pytest.mark.exhaustive
 def test_the_triton_kernel_equals_gathered_pages(gpus_with_triton):
     assert (failure := gpus_with_triton.call(the_triton_kernel_equals_gathered_pages)) is None, failure
 

@@ -30,6 +30,7 @@ def variants(base, teachers):  # noqa: F811
     }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("teacher", ["larger", "adapter"])
 def test_bfloat16_gives_the_run_of_the_cpu_with_no_sync_for_a_micro_batch(gpus, variants, teacher):
     """On the data's answers, since in 16 bits two devices may sample other tokens."""

@@ -77,6 +77,7 @@ def test_a_wrong_attention_kernel_is_switched_off_at_the_start(train_with, on_cp
     assert_same_run(outcome, on_cpu("lora", "bfloat16"))
 
 
+@pytest.mark.exhaustive
 @needs_varlen_kernel
 def test_an_attention_kernel_that_goes_wrong_later(train_with, on_cpu):
     outcome = train_with(functools.partial(after_the_first_update, double_the_scores)).succeeded()

@@ -121,12 +121,14 @@ def test_float32_gives_the_run_of_the_cpu(gpus, flags, on_cpu):
     assert_same_run(outcome, on_cpu)
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_under_fsdp_give_the_run_of_the_cpu(gpus, flags, on_cpu):
     outcome = gpus.train(2, fault=watch_rounds, strategy="fsdp", **flags).succeeded()
     assert_fresh_graphs_and_nothing_left(outcome)
     assert_same_run(outcome, on_cpu)
 
 
+@pytest.mark.exhaustive
 def test_bfloat16_samples_what_it_trains_on_and_no_pass_waits_for_the_host(gpus, flags):
     changes = {
         "dtype": "bfloat16",

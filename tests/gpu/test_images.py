@@ -31,7 +31,7 @@ def test_float32_gives_what_transformers_does_on_a_cpu(gpus, seeing, image_index
     sweep(
         [(name, H100, "bfloat16", 2, True) for name in STEADY]
         + [(name, T4, "float16", 1, False) for name in STEADY],
-        usual=[("gemma3", H100, "bfloat16", 2, True), ("idefics3", T4, "float16", 1, False)],
+        usual=[("idefics3", T4, "float16", 1, False)],
     ),
 )
 def test_16_bits_stay_within_rounding(gpus, seeing, image_index, name, gpu, dtype, ranks, train_vision):  # noqa: F811

@@ -137,6 +137,7 @@ def check_few_tokens():
     int8._CHECKED_TOKENS = 3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [

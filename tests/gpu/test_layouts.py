@@ -14,6 +14,7 @@ from tests.gpu.checks import assert_few_syncs, assert_same_run, assert_whole_fas
 from tests.gpu.devices import ARE_REAL
 from tests.gpu.emulator import GPU, H100, T4
 from tests.ranks import Outcome, as_argv, free_port
+from tests.sweeps import sweep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -56,6 +57,8 @@ def case(layout, *others):
 
 ONE_H100 = Layout(H100, "tokens", ranks=1)
 FSDP = Layout(H100, "tokens", "fsdp")
+ZERO3_ON_ONE_GPU = Layout(H100, "lora", "zero3", gpus=1)
+FSDP_ON_T4 = Layout(T4, "tokens", "fsdp", gpus=1)
 ZERO2_ON_T4 = Layout(T4, "tokens", "zero2")
 LAYOUTS = [
     ONE_H100,
@@ -67,11 +70,12 @@ LAYOUTS = [
     Layout(H100, "lora", "fsdp1"),
     Layout(H100, "full", "zero1", offload=True),
     Layout(H100, "tokens", "zero3"),
-    Layout(H100, "lora", "zero3", gpus=1),
-    Layout(T4, "tokens", "fsdp", gpus=1),
+    ZERO3_ON_ONE_GPU,
+    FSDP_ON_T4,
     ZERO2_ON_T4,
     Layout(T4, "experts", "zero3", offload=True),
 ]
+CASES = sweep(map(case, LAYOUTS), usual=[case(FSDP), case(ZERO3_ON_ONE_GPU), case(FSDP_ON_T4)])
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +94,7 @@ def trained_elements(outcome):
     return sum(tensor.numel() for tensor in outcome.weights.values())
 
 
-@pytest.mark.parametrize("layout", [case(layout) for layout in LAYOUTS])
+@pytest.mark.parametrize("layout", CASES)
 def test_a_layout_gives_the_run_of_the_cpu(run, on_cpu, layout):
     outcome = run(layout)
     expected = on_cpu(layout.bundle, layout.dtype)
@@ -118,7 +122,7 @@ def test_a_layout_gives_the_run_of_the_cpu(run, on_cpu, layout):
         assert {"nccl" in step["backend"] for step in steps} == {outcome.gpu_count == layout.ranks}
 
 
-@pytest.mark.parametrize("layout", [case(layout) for layout in LAYOUTS])
+@pytest.mark.parametrize("layout", CASES)
 def test_the_host_waits_no_more_often_for_more_micro_batches(run, layout):
     outcome = run(layout)
     excused = ["deepspeed"] * layout.is_zero
@@ -148,11 +152,14 @@ def resumed_from(run, first, layout):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [
-        case(FSDP, FSDP),
-        case(FSDP, Layout(H100, "tokens", "zero3", ranks=1, offload=True)),
-        case(ZERO2_ON_T4, Layout(T4, "tokens", ranks=1)),
-    ],
+    sweep(
+        [
+            case(FSDP, FSDP),
+            case(FSDP, Layout(H100, "tokens", "zero3", ranks=1, offload=True)),
+            case(ZERO2_ON_T4, Layout(T4, "tokens", ranks=1)),
+        ],
+        usual=[case(FSDP, FSDP)],
+    ),
 )
 def test_a_run_resumes_on_any_layout(run, on_cpu, first, second):
     outcome = resumed_from(run, run(first), second)
@@ -162,12 +169,14 @@ def test_a_run_resumes_on_any_layout(run, on_cpu, first, second):
         torch.testing.assert_close(outcome.weights, run(first).weights, rtol=0, atol=0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("layout", [case(Layout(H100, "lora", "fsdp1"))])
 def test_a_run_of_the_cpu_resumes_on_gpus(run, on_cpu, layout):
     first = on_cpu(layout.bundle, layout.dtype)
     assert_same_run(resumed_from(run, first, layout), first)
 
 
+@pytest.mark.exhaustive
 def test_accelerate_launch_starts_it(bundles, on_cpu, tmp_path):
     launcher = [
         Path(sys.executable).with_name("accelerate"),

@@ -11,6 +11,7 @@ from tests.gpu.emulator import H100, T4
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("gpu", "ranks", "flags"),
     [
@@ -39,6 +40,7 @@ def count_the_peak_from_each_update():
     Trainer.train_step = update
 
 
+@pytest.mark.exhaustive
 def test_offloaded_inputs_leave_the_card_and_change_no_bit(gpus, base, tmp_path):
     blocks, tokens = 16, 500
     rows = tiny.write_jsonl(

@@ -44,6 +44,7 @@ def note_pinned_bytes(note):
     register_optimizer_step_post_hook(lambda *_: note.write_text(f"{latest[0]} {taken() - before[0]}"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "strategy",
     [

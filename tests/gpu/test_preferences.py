@@ -5,16 +5,20 @@ import pytest
 from tests import tiny
 from tests.gpu.checks import assert_few_syncs, assert_same_run, assert_whole_fast_step
 from tests.gpu.emulator import H100, T4
+from tests.sweeps import sweep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
     ("objective", "loss_type", "gpu", "dtype", "ranks"),
-    [
-        ("dpo", "sigmoid,sft,orpo,simpo", H100, "bfloat16", 2),
-        ("kto", "kto", T4, "float16", 1),
-    ],
+    sweep(
+        [
+            ("dpo", "sigmoid,sft,orpo,simpo", H100, "bfloat16", 2),
+            ("kto", "kto", T4, "float16", 1),
+        ],
+        usual=[("kto", "kto", T4, "float16", 1)],
+    ),
     ids=["pairs", "labels"],
 )
 def test_each_objective_gives_the_run_of_the_cpu(

@@ -37,6 +37,7 @@ def install_kernels(note, *, scan_obeys):
     kernels.has_recurrent_kernels = lambda: True
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("scan_obeys", [True, False])
 def test_kernels_get_the_whole_row_unless_they_leak(gpus, base, tmp_path, scan_obeys):
     flags = {**flags_for(base, tmp_path / "model", "qwen3_5"), "dtype": "bfloat16", "max_steps": 1}

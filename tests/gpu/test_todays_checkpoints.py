@@ -10,7 +10,7 @@ from tests.sweeps import sweep
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("name", sweep(NAMES, usual=["qwen3_5", "gemma3", "gpt_oss", "fp8"]))
+@pytest.mark.parametrize("name", sweep(NAMES, usual=["qwen3_5"]))
 def test_it_trains_in_bfloat16_and_comes_back_intact(gpus, base, tmp_path, name):
     flags = {**flags_for(base, tmp_path, name), "dtype": "bfloat16", "learning_rate": 1e-2}
     # In bfloat16 a near tie sends the odd token to another expert. Among few rows, one such token would show.

@@ -73,6 +73,7 @@ def test_each_kernel_equals_its_twin(gpus, dtype, tolerance):
     assert gpus.call(functools.partial(each_kernel_equals_its_twin, dtype, tolerance)) is None
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "ranks", "flags"),
     [
@@ -112,6 +113,7 @@ def break_two_kernels():
     )
 
 
+@pytest.mark.exhaustive
 def test_the_start_up_check_switches_a_wrong_kernel_off(gpus, short, tmp_path):
     flags = {**short, "base_model": save_family(tmp_path, "llama", intermediate_size=392), "max_steps": 2}
     outcome = gpus.train(fault=break_two_kernels, **flags).succeeded()
@@ -128,12 +130,14 @@ def hide_liger_on_the_second_rank():
         sys.modules["liger_kernel"] = None
 
 
+@pytest.mark.exhaustive
 def test_if_one_rank_lacks_liger_all_go_without_and_say_how_to_get_it(gpus, short):
     outcome = gpus.train(2, fault=hide_liger_on_the_second_rank, **short).succeeded()
     assert_whole_fast_step(outcome)
     assert outcome.console.count("Running without Liger's") == 1 and "pip install" in outcome.console
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "targets",
     [["sm90", "gfx942"], pytest.param(["sm75", "sm80", "sm89"], marks=pytest.mark.exhaustive)],

@@ -217,6 +217,7 @@ def stand_in_node(fleet, host, stand_in, **env):
     return fleet.start(host, ELASTIC, "ddp", *REQUIRED, *AWKWARD, **stand_in.env | env)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("act", "code"), [("2 -", 2), pytest.param("5 no_signal", 5, marks=pytest.mark.exhaustive)]
 )
@@ -242,6 +243,7 @@ def test_a_spare_takes_over_and_only_crashes_use_up_the_restarts(fleet, tmp_path
     assert (tmp_path / "saved-0").exists() and len(stand_in.starts()) == 3
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_stops_the_job_and_no_spare_takes_over(fleet, tmp_path):
     stand_in = StandIn(tmp_path, "elastic wait", "0 -")
     first = stand_in_node(fleet, "node1", stand_in, NNODES="1:1")

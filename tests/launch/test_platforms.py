@@ -88,6 +88,7 @@ def test_a_bad_call_is_refused_before_the_nodes_meet(command, env, words):
     assert words in console and "Fix: " in console and "meets" not in console
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", ["kubernetes", pytest.param("kubeflow", marks=pytest.mark.exhaustive)])
 def test_a_pod_is_preempted_while_the_other_lives(network, running, tmp_path, platform):
@@ -127,6 +128,7 @@ def test_only_crashes_with_no_new_checkpoint_add_up(tmp_path):
     assert len(stand_in.starts()) == 3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("act", "codes"),

@@ -13,6 +13,7 @@ from tests.ranks import as_argv
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 def test_killed_nodes_resume_from_the_newest_checkpoint_on_either_disk(network, long_run, unbroken):
     folders = {"output_dir": network.private / "out", "cache_dir": network.private / "cache"}
     command = [LAUNCH / "torchrun.sh", "fsdp", *as_argv(**long_run | folders, save_steps=3, resume="never")]

@@ -52,6 +52,7 @@ def lay_out(ml, hyperparameters, inputs, hosts=("algo-1",), host="algo-1", data=
         (ml / name).mkdir(parents=True)
 
 
+@pytest.mark.exhaustive
 def test_the_recipe_on_two_hosts_publishes_one_model_with_its_evaluation(network, channels):
     # A random model needs larger and more steps than Falcon to pass the recipe's gate.
     sizes = {"config": "falcon_sagemaker", "learning_rate": "0.01", "num_epochs": "4"}

@@ -22,6 +22,7 @@ def test_shellcheck_passes():
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.exhaustive
 def test_accelerate_trains_as_the_plain_loop_and_gives_back_a_failed_gate(base, tmp_path):
     flags = as_argv(**base, output_dir=tmp_path, max_eval_loss=0.5)
     script = Script(LAUNCH / "accelerate.sh", "fsdp_offload", *flags, NPROC_PER_NODE=2).exits_with(3)
@@ -63,6 +64,7 @@ def test_the_launcher_does_not_call_a_clean_stop_a_failure(tmp_path, act, code, 
     assert ("exitcode" in script.console) == is_failure
 
 
+@pytest.mark.exhaustive
 def test_restarts_are_bounded(tmp_path):
     stand_in = StandIn(tmp_path, "killed", "1 -", "0 -")
     Script(LAUNCH / "torchrun.sh", "ddp", **stand_in.env, MAX_RESTARTS=1).exits_with(1)

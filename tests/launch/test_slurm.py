@@ -21,7 +21,6 @@ from tests.launch.scripts import (
     wait_until,
 )
 from tests.ranks import as_argv
-from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +68,7 @@ def test_a_job_gets_the_time_limit_signal_requeues_and_ends_as_the_unbroken_run(
     assert not list(tmp_path.glob("earlier-run-*")), "--resume never was obeyed twice"
 
 
+@pytest.mark.exhaustive
 def test_the_zero_template_equals_the_plain_loop_and_a_dependent_job_merges(cluster, base, tmp_path):
     job = cluster.submit(LAUNCH / "zero.sbatch", *as_argv(**base, output_dir=tmp_path))
     small = [f"--dependency=afterok:{job.number}", "--cpus-per-task=1", "--mem=0"]
@@ -84,6 +84,7 @@ def test_the_zero_template_equals_the_plain_loop_and_a_dependent_job_merges(clus
     assert plain.held_out_loss(merged, base) == pytest.approx(outcome.result["eval_loss"], abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_doctor_sees_the_nodes_and_their_private_disks(cluster, network):
     flags = ["doctor", "--json", "--output_dir", network.private / "out"]
     job = cluster.submit(LAUNCH / "fsdp.sbatch", *flags, env={"NPROC_PER_NODE": 1})
@@ -94,6 +95,7 @@ def test_doctor_sees_the_nodes_and_their_private_disks(cluster, network):
     assert (findings["network"]["level"], findings["shared_disk"]["level"]) == ("ok", "warning")
 
 
+@pytest.mark.exhaustive
 def test_a_copy_of_the_scripts_passes_arguments_on_and_restarts_a_bounded_number_of_times(
     cluster, network, tmp_path
 ):
@@ -114,6 +116,7 @@ def test_a_copy_of_the_scripts_passes_arguments_on_and_restarts_a_bounded_number
     assert {host: set(network.disk(host).glob("tmp.*")) for host in HOSTS} == before
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("act", "code"),
     [(["wait", "2 -"], 2), ("3 -", 3), ("5 no_signal", 5), ("save 75 stop_file", 75)],
@@ -135,6 +138,7 @@ def test_bad_flags_end_the_job_before_any_rank_starts(cluster, tmp_path):
     assert "--lora_rank is not a flag" in job.log and "Traceback" not in job.log
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_gets_no_further_is_not_requeued_again(cluster, tmp_path):
     job, _ = play(cluster, tmp_path, "save 75 time_limit", "75 time_limit", options=["--nodes=1"])
     job.wait_until(lambda: "no new checkpoint" in job.log)
@@ -150,7 +154,8 @@ def test_scancel_lets_the_ranks_save_and_is_final(cluster, tmp_path):
     assert len(list(tmp_path.glob("saved-*"))) == 2
 
 
-@pytest.mark.parametrize("partition", sweep(["main", "graceful", "abrupt"], usual=["main"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("partition", ["main", "graceful", "abrupt"])
 def test_a_preempted_job_saves_and_comes_back_once(cluster, tmp_path, partition):
     job, stand_in = play(cluster, tmp_path, "wait", "0 -", options=[f"--partition={partition}", "--nodes=1"])
     job.wait_until(stand_in.starts)
@@ -161,6 +166,7 @@ def test_a_preempted_job_saves_and_comes_back_once(cluster, tmp_path, partition)
     assert first == second
 
 
+@pytest.mark.exhaustive
 def test_submit_checks_and_tokenises_before_a_sweep_of_dpo_runs_on_both_nodes(cluster, base, tmp_path):
     pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(8))
     flags = {**base, "dataset": pairs, "eval_dataset": pairs, "max_steps": 1, "cache_dir": tmp_path / "cache"}

@@ -92,7 +92,7 @@ def plain_margins(policy, reference, flags, folder):
     return 0.1 * (chosen - rejected)
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", sweep(OBJECTIVES, usual=["dpo"]))
 def test_a_kill_other_layouts_and_other_micro_batches_change_nothing(data, unbroken, tmp_path, name):
     objective, own = OBJECTIVES[name]
     flags = {**data[objective], **own, "save_steps": 2}
@@ -106,7 +106,8 @@ def test_a_kill_other_layouts_and_other_micro_batches_change_nothing(data, unbro
     assert_same_run(resumed, unbroken(name))
 
 
-@pytest.mark.parametrize("name", sweep(OBJECTIVES, usual=["dpo"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", OBJECTIVES)
 def test_zero3_scores_the_reference_and_fsdp_goes_on(data, unbroken, tmp_path, name):
     objective, own = OBJECTIVES[name]
     flags = {**data[objective], **own}
@@ -156,6 +157,7 @@ def test_scores_that_are_stale_or_damaged_are_computed_again(base, data, tmp_pat
     assert train("dpo", folder, **flags).succeeded().column("loss") == pytest.approx([0.69315], abs=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_after_sft_the_first_adapter_is_the_reference_through_an_extension_and_a_merge(base, data, tmp_path):
     first = train("sft", tmp_path / "sft", **base, lora_dropout=0.1).succeeded().folder
     flags = {**data["dpo"], "init_adapter": first, "lr_scheduler_type": "constant", "warmup_steps": None}
@@ -196,6 +198,7 @@ def test_a_full_fine_tunes_reference_is_its_first_weights(data, tmp_path):
     assert [line["expected"] for line in predictions] == [line["chosen"] for line in predictions]
 
 
+@pytest.mark.exhaustive
 def test_the_report_the_card_and_the_warning_of_a_collapse(data, unbroken, tmp_path):
     assert "collapsed" not in unbroken("dpo").console
     flags = {**data["dpo"], "loss_type": "apo_down", "learning_rate": 0.1, "beta": 0.01}

@@ -22,6 +22,7 @@ from tests.gpu.checks import needs_deepspeed
 from tests.launch.network import two_hosts
 from tests.memory.test_estimate import GIB, sizes_of
 from tests.ranks import train
+from tests.sweeps import sweep
 
 INFINIBAND = MeasuredSpeeds(650e12, {16: Link(300e9), 8: Link(350e9)})
 ETHERNET = MeasuredSpeeds(650e12, {16: Link(3e9), 8: Link(350e9)})
@@ -63,6 +64,7 @@ def test_latency_alone_can_make_a_link_slow(tune):
     assert tune("llama3-70b", distant)[0].strategy == "hsdp"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("shape", "gib", "between_pairs", "size"),
     [("llama3-70b", 40, 300e9, 16), ("llama3-70b", 40, 3e9, 8), ("llama3-405b", 40, 30e9, 16)],
@@ -108,6 +110,7 @@ def test_blocks_are_fetched_further_ahead_where_gathering_takes_long(tune):
     assert tune("llama3-70b", INFINIBAND, gib=24, strategy="fsdp")[1].prefetched_blocks == 2
 
 
+@pytest.mark.exhaustive
 def test_a_resumed_run_keeps_its_layout_whatever_is_measured_now(tune):
     for before, now in ((ETHERNET, INFINIBAND), (INFINIBAND, ETHERNET)):
         setup, choices = tune("llama3-70b", before, global_batch_size=256)
@@ -143,7 +146,10 @@ def on_two_nodes(between, on_node=2):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("asked", "running"), [("auto", "hsdp"), pytest.param("zero3", "zero3", marks=needs_deepspeed)]
+    ("asked", "running"),
+    sweep(
+        [("auto", "hsdp"), pytest.param("zero3", "zero3", marks=needs_deepspeed)], usual=[("auto", "hsdp")]
+    ),
 )
 def test_on_real_ranks_it_is_the_same_run(base, tmp_path, asked, running):
     flags = {**base, "max_steps": 3, "gradient_checkpointing": True}
@@ -156,6 +162,7 @@ def test_on_real_ranks_it_is_the_same_run(base, tmp_path, asked, running):
     plain.train_plainly(flags).check(outcome)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_throttled_link_between_two_hosts_is_measured_and_avoided(base, tmp_path):
     flags = {**base, "max_steps": 2, "gradient_checkpointing": True}
@@ -171,6 +178,7 @@ def test_a_throttled_link_between_two_hosts_is_measured_and_avoided(base, tmp_pa
     plain.train_plainly(flags).check(outcome)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_on_real_ranks_a_resume_on_a_faster_link_keeps_hsdp(base, tmp_path):
     """On nodes of one rank, each of which then holds the whole base."""
@@ -257,6 +265,7 @@ def slow_down_the_second_rank(place):
         mock.patch.object(LlamaDecoderLayer, "forward", slow_forward).start()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "place"),

@@ -13,6 +13,7 @@ from qlora_dist.cli import run
 from qlora_dist.config.parser import parse_settings
 from tests import tiny
 from tests.ranks import as_argv, train
+from tests.sweeps import sweep
 
 GIB = 2**30
 
@@ -46,6 +47,7 @@ def test_the_parts_are_those_of_llama_3_8b(plan, eight):
     assert answer["disk_bytes"]["base_model"] == 2 * 8_030_261_248
 
 
+@pytest.mark.exhaustive
 def test_what_is_offered_instead_does_fit(plan, eight):
     flags = {"base_model": eight, "max_length": 32768, "gpus": 2, "gpu_memory": "5GiB"}
     answer = plan(**flags)
@@ -58,6 +60,7 @@ def test_what_is_offered_instead_does_fit(plan, eight):
     assert not plan(**flags | {"gpu_memory": f"{least['memory_bytes'] / GIB - 0.01}GiB"})["fits"]
 
 
+@pytest.mark.exhaustive
 def test_the_time_says_what_it_assumes_of_the_network_or_takes_its_rate(plan, eight):
     flags = {"base_model": eight, "max_length": 4096, "gpus": 2, "gpu_memory": "24GiB"}
     flags |= {"global_batch_size": 1, "sequence_parallel": 2, "gradient_checkpointing": True}
@@ -71,6 +74,7 @@ def test_the_time_says_what_it_assumes_of_the_network_or_takes_its_rate(plan, ei
     assert slow["seconds_per_update"] == pytest.approx([(gathered + exchanged) / 0.01] * 2, rel=0.01)
 
 
+@pytest.mark.exhaustive
 def test_a_mixture_is_offered_adapters_on_attention_alone(plan, tmp_path, capsys):
     write_config(tmp_path, "mixtral-8x7b", blocks=12)
     flags = {"base_model": tmp_path, "max_length": 1024, "gpus": 1, "gpu_memory": "8GiB"}
@@ -161,13 +165,16 @@ def test_bad_questions_get_their_fix(llama, capsys, flags, message):
 
 @pytest.mark.parametrize(
     ("shape", "flags"),
-    [
-        ("llama3-70b", {"gpus": 2, "gpu_memory": "24GiB", "max_length": 2048, "lora_r": 8}),
-        ("llama3-405b", {"gpus": 8, "gpu_memory": "40GiB", "max_length": 2048, "lora_r": 8}),
-        ("llama3-8b", {"gpus": 1, "gpu_memory": "24GiB", "max_length": 65_536}),
-        ("llama3-8b", {"gpus": 1, "gpu_memory": "80GiB", "max_length": 500_000}),
-        ("llama3-70b", {"gpus": 8, "gpu_memory": "80GiB", "max_length": 131_072}),
-    ],
+    sweep(
+        [
+            ("llama3-70b", {"gpus": 2, "gpu_memory": "24GiB", "max_length": 2048, "lora_r": 8}),
+            ("llama3-405b", {"gpus": 8, "gpu_memory": "40GiB", "max_length": 2048, "lora_r": 8}),
+            ("llama3-8b", {"gpus": 1, "gpu_memory": "24GiB", "max_length": 65_536}),
+            ("llama3-8b", {"gpus": 1, "gpu_memory": "80GiB", "max_length": 500_000}),
+            ("llama3-70b", {"gpus": 8, "gpu_memory": "80GiB", "max_length": 131_072}),
+        ],
+        usual=[("llama3-70b", {"gpus": 2, "gpu_memory": "24GiB", "max_length": 2048, "lora_r": 8})],
+    ),
     ids=str,
 )
 def test_what_is_larger_than_the_gpu_fits_with_the_weights_on_it(plan, tmp_path, shape, flags):
@@ -186,6 +193,7 @@ def test_the_longest_example_fits_and_a_longer_one_does_not(plan, eight):
     assert plan(**flags, max_length=longest)["fits"] and not plan(**flags, max_length=longest + 64)["fits"]
 
 
+@pytest.mark.exhaustive
 def test_a_small_host_leads_to_sequence_parallelism_and_a_named_flag_is_obeyed(plan, eight):
     flags = {"base_model": eight, "gpus": 8, "gpu_memory": "24GiB", "max_length": 64_000}
     roomy, small = (plan(**flags, host_memory=host) for host in ("1024GiB", "40GiB"))
@@ -194,6 +202,7 @@ def test_a_small_host_leads_to_sequence_parallelism_and_a_named_flag_is_obeyed(p
     assert not plan(**flags, offload_activations=False, sequence_parallel=1)["fits"]
 
 
+@pytest.mark.exhaustive
 def test_the_advice_frees_a_pinned_flag_and_names_the_host_that_would_do(plan, eight):
     flags = {"base_model": eight, "gpus": 1, "gpu_memory": "24GiB", "max_length": 65_536}
     pinned = plan(**flags, offload_activations=False)

@@ -30,6 +30,8 @@ from tests import tiny
 from tests.distill.conftest import distill
 from tests.ranks import as_argv
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 # Of Llama-3-70B: its weights, and those of its embedding or its LM head.
 WEIGHTS, TABLE = 70_553_706_496, 128_256 * 8192
@@ -84,6 +86,7 @@ def test_a_70b_teacher_fits_beside_an_8b_student_on_two_cards(plan, full_size):
     assert settings.distill.teacher == str(full_size["teacher_model"])
 
 
+@pytest.mark.exhaustive
 def test_the_advice_counts_the_teacher_and_the_datas_answers_need_no_sampling(plan, full_size):
     answer = plan(**full_size, lmbda=0, gpus=2, gpu_memory="24GiB")
     assert not answer["fits"] and answer["longest_example"] is None
@@ -157,7 +160,6 @@ def test_the_mfu_counts_one_forward_pass_of_the_teacher(small):
     assert flops(teacher_examples=[example]) - flops() == 2 * (blocks + attention + head)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lmbda", [0.5, pytest.param(0, marks=pytest.mark.exhaustive)])
 def test_distill_chooses_what_plan_said(plan, base, tmp_path, lmbda):
     teacher = tiny.save_tiny_model(tmp_path / "teacher", seed=1, hidden_size=96)

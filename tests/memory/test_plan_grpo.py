@@ -20,6 +20,8 @@ from qlora_dist.models.source import open_model
 from tests import tiny
 from tests.ranks import Job, as_argv
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 # Of Llama-3-8B: keys and values, 8 heads of 128, 32 blocks, 16 bits.
 TOKEN_BYTES = 2 * 8 * 128 * 32 * 2
@@ -75,6 +77,7 @@ def test_sharded_ranks_get_a_replica_where_one_fits(plan, tmp_path, memory, repl
     assert answer["sampling"]["sequences_at_once"] == 2 * 8
 
 
+@pytest.mark.exhaustive
 def test_a_sequence_that_trains_but_has_no_room_in_the_cache_does_not_fit(plan, eight):
     flags = eight | {"max_length": 140_000}
     answer = plan(**flags)
@@ -152,7 +155,6 @@ def test_less_memory_for_training_is_the_same_run_of_grpo(llama):
     assert replica is None and limits.cached_tokens == limits.rows * 200 == 6 * 8 * 200
 
 
-@pytest.mark.slow
 def test_grpo_chooses_what_plan_said(plan, base, tmp_path):
     flags = base | {"max_steps": 1, "global_batch_size": 2, "num_generations": 3, "max_completion_length": 4}
     said = re.search(r": (single, .*)\.\n", plan(**flags, cpu_ranks=1, as_text=True))[1]

@@ -13,6 +13,7 @@ from qlora_dist.engine.forward import MicroBatch
 from tests.gpu.emulator import H100, T4
 from tests.gpu.emulator.servers import forking_with_emulator
 from tests.ranks import CONTEXT
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +62,9 @@ def in_a_fresh_process(function, *arguments):
         return process.submit(function, *arguments).result(timeout=240)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", sweep(CASES, usual=["a supervised prefix", "a T4", "FSDP2, short of memory", "ZeRO-3"])
+)
 def test_the_plan_is_within_a_tenth_of_the_trace(name):
     result = in_a_fresh_process(trace, CASES[name])
     assert result.plan.fits

@@ -14,6 +14,7 @@ from qlora_dist.distributed.ranks import Ranks
 from qlora_dist.models import quantize
 from tests import reference as plain
 from tests.ranks import CONTEXT, train
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +83,9 @@ def original(short):
     return plain.train_plainly(short)
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("fsdp", 2), ("zero3", 2)])
+@pytest.mark.parametrize(
+    ("strategy", "ranks"), sweep([("auto", 1), ("fsdp", 2), ("zero3", 2)], usual=[("fsdp", 2)])
+)
 def test_a_4_bit_checkpoint_trains_like_the_original(short, four_bit, original, tmp_path, strategy, ranks):
     outcome = train(tmp_path, ranks, **{**short, "base_model": four_bit}, strategy=strategy).succeeded()
     assert "nf4 already" in outcome.console

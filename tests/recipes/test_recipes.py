@@ -67,7 +67,7 @@ def test_each_computes_in_bfloat16_and_all_but_one_recompute(recipe, monkeypatch
     assert settings.batch.gradient_checkpointing == (recipe.stem != "qa_deepspeed_gaudi")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, usual=["qwen3_5_9b", "gpt_oss_20b"]))
 def test_a_family_fits_the_gpu_that_its_recipe_names(name, tmp_path):
     recipe = RECIPES / f"{name}.yaml"
     gpu = re.search(r"one GPU of (\d+) GiB", recipe.read_text())[1]
@@ -111,6 +111,7 @@ def test_mistral(mistral, tmp_path, strategy):
     assert outcome.column("eval_loss")[-1] < outcome.column("eval_loss")[0]
 
 
+@pytest.mark.exhaustive
 def test_mistral_with_answers_only_packing_and_neftune(mistral, tmp_path):
     switches = {"completion_only": True, "response_template": "[/INST]", "instruction_template": "[INST]"}
     outcome = train(
@@ -132,6 +133,7 @@ print(json.dumps(results))
 """
 
 
+@pytest.mark.exhaustive
 def test_qwen_lora_as_a_call_made_twice(tmp_path):
     rows = [{"instruction": row["prompt"], "input": "", "output": row["completion"]} for row in tiny.sums(20)]
     flags = {
@@ -171,6 +173,7 @@ def questions(llama, tmp_path):
     }
 
 
+@pytest.mark.exhaustive
 def test_questions_under_deepspeed(questions, tmp_path):
     output = tmp_path / "out"
     outcome = train(output, 2, **questions).succeeded()

@@ -61,6 +61,7 @@ def test_a_file_url_is_read_as_pathlib_writes_it(tmp_path):
     assert resolve_source(DatasetSpec(path=path.as_uri())).files == (path,)
 
 
+@pytest.mark.exhaustive
 def test_a_chain_of_runs_needs_no_local_file(s3, flags, unbroken, tmp_path):
     data, url, cache = s3.new_url(), s3.new_url(), own_cache(tmp_path / "home")
     for name in ("dataset", "eval_dataset"):

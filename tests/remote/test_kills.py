@@ -9,6 +9,7 @@ from benchmarks.random_kills import LAYOUTS, Campaign, tiny_objectives
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 def test_grpo_keeps_its_completions(s3, tmp_path):
     flags = {**tiny_objectives(tmp_path)["grpo"], "max_steps": 10}
     campaign = Campaign(tmp_path, {"grpo": flags}, random.Random(0), s3)

@@ -87,6 +87,7 @@ def test_a_stopped_run_goes_on_from_a_fresh_machine_on_another_layout(s3, flags,
     assert contents(s3, url) == before
 
 
+@pytest.mark.exhaustive
 def test_the_best_weights_survive_the_machine(s3, flags, tmp_path):
     # The first evaluation's loss is the highest, so it stays the best.
     flags = {**flags, "greater_is_better": True, "load_best_model_at_end": True, "save_total_limit": 1}
@@ -107,6 +108,7 @@ def test_a_full_fine_tune_goes_on_from_its_shards(s3, flags, tmp_path):
     assert AutoModelForCausalLM.from_pretrained(download(s3, flags["remote_dir"], tmp_path / "copy"))
 
 
+@pytest.mark.exhaustive
 def test_a_slow_store_holds_up_no_update_and_gets_the_newest(s3, flags, unbroken, tmp_path):
     url, gate = s3.new_url(), tmp_path / "gate"
     s3.relay.bytes_per_second = 50_000
@@ -123,6 +125,7 @@ def test_a_slow_store_holds_up_no_update_and_gets_the_newest(s3, flags, unbroken
     }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("fail", "mend"), [("stop", "start"), ("fill", "make_room")])
 def test_training_goes_on_through_an_outage(flags, unbroken, tmp_path_factory, tmp_path, fail, mend):
     with s3_server(tmp_path_factory.mktemp("own"), disk_mib=64 if fail == "fill" else None) as s3:
@@ -203,6 +206,7 @@ def test_the_store_is_tried_before_the_weights_load(s3, flags, tmp_path):
     assert s3.keys(url) == ["adapter_model.safetensors"]
 
 
+@pytest.mark.exhaustive
 def test_another_runs_url_is_refused_and_nothing_of_it_stays(s3, flags, unbroken, tmp_path):
     url = s3.new_url()
     stop_after(s3, tmp_path / "first", 2, remote_dir=url, **flags)
@@ -218,6 +222,7 @@ def test_another_runs_url_is_refused_and_nothing_of_it_stays(s3, flags, unbroken
     assert contents(s3, url) == before
 
 
+@pytest.mark.exhaustive
 def test_a_second_job_is_refused_and_a_replaced_one_spoils_nothing(s3, flags, unbroken, tmp_path):
     url, gate = s3.new_url(), tmp_path / "gate"
     flags = {**flags, "remote_dir": url}
@@ -264,6 +269,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(s3, flags, unbroken, t
     assert_same_run(run(s3, tmp_path / "first", **flags), unbroken)
 
 
+@pytest.mark.exhaustive
 def test_a_whole_disk_mends_a_damaged_result(s3, flags, tmp_path):
     url = s3.new_url()
     flags = {**flags, "remote_dir": url, "max_steps": 1}
@@ -277,6 +283,7 @@ def test_a_whole_disk_mends_a_damaged_result(s3, flags, tmp_path):
     assert "damaged" not in fresh.console
 
 
+@pytest.mark.exhaustive
 def test_starting_afresh_keeps_the_earlier_run_and_a_users_files(s3, flags, tmp_path):
     url = s3.new_url()
     flags = {**flags, "remote_dir": url}
@@ -317,6 +324,7 @@ def test_a_stale_disk_catches_up_with_a_run_that_was_extended_elsewhere(s3, flag
     assert (tmp_path / "first/earlier-run-1/adapter_model.safetensors").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_goes_on_from_a_fresh_machine(s3, flags, tmp_path):
     url = s3.new_url()
     flags = {

@@ -46,7 +46,7 @@ def initial_model(flags, **options):
     ("variant", "fast_path"),
     sweep(
         [(name, is_fast) for name in ("lora", "adapter", "dora", "full") for is_fast in (True, False)],
-        usual=[("lora", True), ("full", True)],
+        usual=[("lora", True)],
     ),
 )
 def test_a_run_and_its_evaluation_are_those_of_plain_peft(variants, tmp_path, variant, fast_path):
@@ -93,6 +93,7 @@ def test_a_run_and_its_evaluation_are_those_of_plain_peft(variants, tmp_path, va
         assert both["eval_loss"] == pytest.approx(expected.eval_loss, abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_with_a_weight_of_0_it_only_measures_and_with_one_the_model_drifts_less(flags, tmp_path):
     prompts = [{"prompt": it["prompt"]} for it in chat_rows(30)]
     flags = flags | {"retain_dataset": tiny.write_jsonl(tmp_path / "prompts.jsonl", prompts)}

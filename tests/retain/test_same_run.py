@@ -48,6 +48,7 @@ def test_two_ranks_give_the_run_of_one_process(variants, unbroken, tmp_path, lay
     assert outcome.result["strategy"] == ALL_LAYOUTS[layout]["strategy"]
 
 
+@pytest.mark.exhaustive
 def test_it_goes_on_after_a_kill_only_with_its_own_reference_and_rows(variants, unbroken, tmp_path):
     first = shutil.copytree(variants["adapter"]["init_adapter"], tmp_path / "first")
     flags, folder = variants["adapter"] | {"save_steps": 2, "init_adapter": first}, tmp_path / "run"

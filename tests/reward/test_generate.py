@@ -35,6 +35,7 @@ def expected(trained):
     return plain.score_alone(*plain.load(trained.folder, "nf4"), CHATS)
 
 
+@pytest.mark.exhaustive
 def test_each_row_gets_its_own_answers_reward_in_a_file_that_goes_on(trained, expected, tmp_path):
     job = {"adapter": trained.folder, "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)}
     output = tmp_path / "rewards.csv"

@@ -67,6 +67,7 @@ def rewards_of(folder, name):
     return [it["rewards"][name] for it in completions(folder)]
 
 
+@pytest.mark.exhaustive
 def test_sft_reward_and_grpo_run_in_a_chain(base, flags, policy, tmp_path):
     first, judge, last = (tmp_path / it for it in ("sft", "judge", "grpo"))
     train(first, command="sft", **base, system_prompt="Add.").succeeded()

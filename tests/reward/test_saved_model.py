@@ -98,7 +98,8 @@ def test_the_merged_model_scores_in_plain_transformers_and_in_evaluate(flags, tr
     )
 
 
-@pytest.mark.parametrize("name", sweep(VARIANTS, usual=["pad is eos, which ends the text"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", VARIANTS)
 def test_other_models_and_framings_score_alike_everywhere(flags, tmp_path, name):
     family, config, own = VARIANTS[name]
     base_model = tiny.save_tiny_model(tmp_path / "base", family, **config)

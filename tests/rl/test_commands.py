@@ -17,6 +17,8 @@ from tests.runtime import faults
 from tests.training.browser import chromium
 from tests.training.test_report import HOSTILE, texts
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 ASKED = [{"role": "user", "content": "Why?"}]
 ANSWERED = [*ASKED, {"role": "assistant", "content": "So."}]
@@ -145,7 +147,6 @@ def test_batch_sizes_count_as_in_trl_and_a_users_file_is_kept(flags, tmp_path):
     assert [it.read_text() for it in tmp_path.glob("earlier-run*/completions.jsonl")] == ["mine"]
 
 
-@pytest.mark.slow
 def test_inspect_shows_samples_with_each_reward_and_says_when_they_teach_nothing(flags):
     shown = command(
         "inspect", **flags | {"reward_funcs": [*named("letters"), "chrf"]}, objective="grpo", limit=2
@@ -161,7 +162,7 @@ def test_inspect_shows_samples_with_each_reward_and_says_when_they_teach_nothing
     assert checked.codes == [2] and "the reward look raised TypeError" in checked.console
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_best_weights_evaluate_and_the_report_of_a_stopped_and_resumed_run(flags, tmp_path):
     rows = [{"prompt": f"{HOSTILE} {number}"} for number in range(6)]
     flags = flags | {"dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "learning_rate": 2e-2}
@@ -190,7 +191,7 @@ def test_the_best_weights_evaluate_and_the_report_of_a_stopped_and_resumed_run(f
             assert f"reward {reward:.4g}" in texts(browser, f".{kind}-completion > h3")[0]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sweep_ranks_trials_of_other_losses_by_their_reward(flags, tmp_path):
     grid = {"loss_type": ["grpo", "dr_grpo"], "temperature": [1.5]}
     given = flags | {"learning_rate": 2e-2, "output_dir": tmp_path}
@@ -210,6 +211,7 @@ def test_the_recipe_runs(flags, tmp_path):
     assert len((tmp_path / "completions.jsonl").read_text().splitlines()) == 2 * 4 * 8
 
 
+@pytest.mark.exhaustive
 def test_the_example_on_the_engine_learns(llama, tmp_path, monkeypatch, capsys):
     script = ROOT / "examples" / "engine_grpo.py"
     assert len(script.read_text().splitlines()) < 100

@@ -20,6 +20,8 @@ from tests.rl.conftest import assert_same_run, completions, grpo, named, questio
 from tests.runtime.outcomes import assert_fails_with, checkpoints
 from tests.sweeps import sweep
 
+pytestmark = pytest.mark.slow
+
 FAULTS = {
     "raises": "raised KeyError: 'key' (rewards.py, line",
     "exits": "raised SystemExit",
@@ -51,12 +53,11 @@ def sound(flags, tmp_path_factory):
     return grpo(tmp_path_factory.mktemp("sound"), **flags | {"reward_funcs": named("fragile")}).succeeded()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "ranks"),
     sweep(
         [(fault, ranks) for fault in FAULTS for ranks in (1, 2)],
-        usual=[("raises", 2), ("sleeps", 2), ("holds the GIL", 1), ("waits", 1), ("nan", 1)],
+        usual=[("raises", 2), ("nan", 1)],
     ),
 )
 def test_a_failing_reward_ends_all_ranks_with_the_last_update_saved(flags, sound, tmp_path, fault, ranks):
@@ -96,6 +97,7 @@ def test_a_missing_package_and_a_mistyped_name_get_their_own_fixes(run):
         run(reward_funcs=named("leters"))
 
 
+@pytest.mark.exhaustive
 def test_a_parameter_takes_its_column_in_any_case_and_a_try_hides_no_need_of_messages(run, tmp_path):
     def guarded(completions, answer):
         try:
@@ -117,6 +119,7 @@ def test_a_parameter_takes_its_column_in_any_case_and_a_try_hides_no_need_of_mes
         assert line["rewards"] == {"guarded": 100 + len(line["completion"]), "by_get": 4, "either": 1}
 
 
+@pytest.mark.exhaustive
 def test_a_reward_that_is_edited_before_a_resume_scores_the_baseline_anew(run, flags):
     def score(completions, trainer_state, offset):
         assert offset or trainer_state.global_step < 3
@@ -131,6 +134,7 @@ def test_a_reward_that_is_edited_before_a_resume_scores_the_baseline_anew(run, f
     assert (result.best_step, result.best_eval_loss) == (1, result.eval_loss)
 
 
+@pytest.mark.exhaustive
 def test_a_finished_run_is_no_result_of_a_reward_that_has_changed(run):
     def score(completions, trainer_state, sign=1):
         return [trainer_state.global_step + sign * it for it in rewards.letters(completions)]
@@ -229,6 +233,7 @@ def test_a_run_with_no_signal_ends_early_with_its_cause_and_no_model(run, tmp_pa
     assert run(**own, max_steps=50, max_completion_length=1).no_signal == result.no_signal
 
 
+@pytest.mark.exhaustive
 def test_a_run_whose_signal_ends_keeps_what_it_has_learned(run, flags, tmp_path):
     def at_first(completions, trainer_state, **_):
         return rewards.letters(completions) if trainer_state.global_step < 2 else [1] * len(completions)

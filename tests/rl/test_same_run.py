@@ -46,13 +46,7 @@ def unbroken(variants, tmp_path_factory):
     ("layout", "variant"),
     sweep(
         [(layout, variant) for layout in LAYOUTS for variant in ("plain", "kl", "adapter")],
-        usual=[
-            ("ddp", "plain"),
-            ("fsdp", "kl"),
-            ("zero3", "plain"),
-            ("zero2", "adapter"),
-            ("ulysses", "adapter"),
-        ],
+        usual=[("fsdp", "kl"), ("zero3", "plain")],
     ),
 )
 def test_two_ranks_give_the_run_of_one_process(variants, unbroken, tmp_path, layout, variant):
@@ -110,18 +104,16 @@ def test_plain_peft_gives_the_held_out_completions(variants, unbroken):
         assert tokenizer.decode(ids).removesuffix("<|im_end|>") == line["answer_after"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "own"),
-    sweep(
-        [
-            ("gemma2", {"temperature": 0.6}),
-            ("mixtral", {"beta": 0.1}),
-            ("llama", {"lora_r": 0, "learning_rate": 1e-4}),
-            ("llama", {"fast_path": False, "temperature": 0.6}),
-            ("llama", {"use_dora": True, "train_tokens": "<|im_end|>", "beta": 0.1, "lora_dropout": 0.1}),
-        ],
-        usual=[("gemma2", {"temperature": 0.6})],
-    ),
+    [
+        ("gemma2", {"temperature": 0.6}),
+        ("mixtral", {"beta": 0.1}),
+        ("llama", {"lora_r": 0, "learning_rate": 1e-4}),
+        ("llama", {"fast_path": False, "temperature": 0.6}),
+        ("llama", {"use_dora": True, "train_tokens": "<|im_end|>", "beta": 0.1, "lora_dropout": 0.1}),
+    ],
 )
 def test_other_models_and_ways_of_training(flags, tmp_path, family, own):
     flags = flags | {"base_model": save_family(tmp_path / "model", family), "max_steps": 3} | own

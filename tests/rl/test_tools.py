@@ -17,6 +17,8 @@ from tests import tiny
 from tests.rl import rewards
 from tests.rl.conftest import assert_same_run, completions, grpo, named
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = (
     "{% for tool in tools or [] %}[{{ tool.function.name }} {{ tool.function.description }}"
     " {{ tool.function.parameters.properties | list }}]{% endfor %}"
@@ -75,6 +77,7 @@ def finetune(folder, **flags):
     )
 
 
+@pytest.mark.exhaustive
 def test_only_the_sampled_ids_are_trained_on_and_the_task_is_learned(calling, tmp_path, monkeypatch):
     trained, backward = [], EngineCore.forward_backward
 
@@ -122,7 +125,7 @@ def test_a_result_that_would_pass_the_limit_ends_the_rollout(calling, tmp_path):
     assert result.history[0]["completions/max_length"] <= 40
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_ranks_share_the_calls_and_give_the_same_run(calling, tmp_path):
     flags = calling | {"max_steps": 2}
     expected = grpo(tmp_path / "one", **flags).succeeded()

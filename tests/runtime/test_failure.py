@@ -13,6 +13,7 @@ from tests import reference as plain
 from tests.ranks import start_training, train
 from tests.runtime import faults
 from tests.runtime.outcomes import assert_fails_with, checkpoints, contents
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -39,14 +40,14 @@ def test_data_that_one_node_lacks_is_bad_input_on_all(base, tmp_path):
     assert_fails_with(outcome, 2, f"rank 1 on {HOST}: ", "absent.jsonl")
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", sweep([0, 1], usual=[0]))
 def test_a_killed_rank_is_named(base, tmp_path, rank):
     outcome = train(tmp_path, 2, **base, before=strike(rank, faults.send("SIGKILL")))
     assert outcome.codes[rank] == -signal.SIGKILL
     assert_fails_with(outcome, 1, f"rank {rank} on {HOST}", "ended without a word")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", sweep([1, 2], usual=[1]))
 def test_a_hung_rank_is_named_with_its_stack(base, tmp_path, ranks):
     hung = ranks - 1
     outcome = train(
@@ -59,6 +60,7 @@ def test_a_hung_rank_is_named_with_its_stack(base, tmp_path, ranks):
     assert outcome.console.count("is hung") == 1
 
 
+@pytest.mark.exhaustive
 def test_a_frozen_first_rank_is_named_though_it_holds_the_store(base, tmp_path):
     impatient = faults.assign("qlora_dist.distributed.watchdog", "_STORE_SECONDS", 1)
     freeze = faults.together(

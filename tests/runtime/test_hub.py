@@ -17,6 +17,7 @@ from qlora_dist.runtime import launch
 from qlora_dist.runtime.logs import describe_failure, log_to_file, logging_to_console
 from tests.models.test_source import Handler, hub, sharded, source, use_hub  # noqa: F401
 from tests.ranks import Job, as_argv, free_port
+from tests.sweeps import sweep
 
 TASKS = {
     "model": lambda: source("org/model").config,
@@ -94,7 +95,7 @@ def use_own_cache(url, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["sft", "evaluate"])
+@pytest.mark.parametrize("command", sweep(["sft", "evaluate"], usual=["sft"]))
 def test_a_job_asks_for_the_revision_once_and_every_node_keeps_the_answer(
     server, base, tmp_path, monkeypatch, command
 ):

@@ -25,6 +25,7 @@ def note_timeouts(note):
         register_optimizer_step_post_hook(write)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "flags",
     [

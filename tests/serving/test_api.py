@@ -95,6 +95,7 @@ def test_greedy_and_seeded_replies_are_those_of_generate(server, served_run, bui
     assert built[-1].prompt.count(2) == 2  # The one that the client spelled out is text.
 
 
+@pytest.mark.exhaustive
 def test_a_run_in_alpacas_form_is_served_in_it(base, tmp_path, built):
     flags = base | {"max_steps": 1, "prompt_template": "alpaca"}
     run = ranks.train(tmp_path / "run", **flags).succeeded().folder
@@ -332,6 +333,7 @@ def test_a_request_that_fails_in_a_batch_fails_alone(server, monkeypatch, built)
             failing.result()
 
 
+@pytest.mark.exhaustive
 def test_images_are_seen_as_by_generate_and_then_forgotten(tmp_path, monkeypatch, built):
     folder, scratch = tmp_path / "model", tmp_path / "scratch"
     save_seeing_model(folder, "qwen2_5_vl")

@@ -92,6 +92,7 @@ def type_lines(lines, *, on_terminal=False, reply=None, interrupt_at=None):
         chat.Request = functools.partial(Request, logits_processor=say)
 
 
+@pytest.mark.exhaustive
 def test_chat_from_a_pipe_switches_between_the_adapter_and_the_base(served_run, llama):
     flags = {"dtype": "float32", "max_new_tokens": 8}
 

@@ -412,6 +412,7 @@ def test_sft_points_to_convert(convert, capsys, config, trainer):
     assert f"a config of {trainer}" in console and "qlora-dist convert theirs.yaml" in console
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_an_alpaca_row_gets_llama_factorys_text_and_a_pattern_its_layers(convert, llama, tmp_path):
     row = {"instruction": "Add.", "input": "1 + 1", "output": "2", "system": "Unread there."}

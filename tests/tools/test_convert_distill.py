@@ -135,6 +135,7 @@ def test_axolotls_plugin_lacks_only_a_teacher_unless_it_mixes_in_cross_entropy()
     assert "kd_ce_alpha" in convert(KD | {"kd_ce_alpha": 0.1}).unsupported[-1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_converted_file_and_its_object_train_alike(llama, tmp_path):
     tiny.write_jsonl(Path("rows.jsonl"), tiny.sums(4))

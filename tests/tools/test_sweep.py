@@ -85,6 +85,7 @@ def test_trials_are_ranked_by_a_metric_that_measures_the_same_in_all(base, tmp_p
     assert (tmp_path / "replaced-1" / "sweep.json").read_text() == "the user's"
 
 
+@pytest.mark.exhaustive
 def test_it_goes_on_after_a_kill_on_other_ranks(base, alone, tmp_path):
     flags = {**base, "output_dir": tmp_path, "grid": {"learning_rate": [1e-4, 1e-3, 1e-2], "lora_r": [4]}}
     kill = faults.at_file_operation(r"open .*=0\.001,.*checkpoint-6", faults.send("SIGKILL"))
@@ -96,6 +97,7 @@ def test_it_goes_on_after_a_kill_on_other_ranks(base, alone, tmp_path):
     assert trial(tmp_path).column("loss") == pytest.approx(alone.column("loss"), abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_stop_file_stops_it_and_its_page_shows_values_as_text(base, tmp_path):
     flags = {
         **base,

@@ -11,6 +11,7 @@ from tests import reference as plain
 from tests import tiny
 from tests.ranks import command, train
 from tests.runtime import faults
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +74,12 @@ def test_it_stops_early_and_keeps_the_best_whole(overfits, unbroken):
     assert json.loads(measured.stdout)["eval_loss"] == pytest.approx(min(losses), abs=1e-4)
 
 
-@pytest.mark.parametrize("moment", ["just after the best", "as best/ is replaced", "as patience runs out"])
+@pytest.mark.parametrize(
+    "moment",
+    sweep(
+        ["just after the best", "as best/ is replaced", "as patience runs out"], usual=["just after the best"]
+    ),
+)
 def test_a_kill_and_another_layout_change_neither(overfits, unbroken, tmp_path, moment):
     best = unbroken.result["best_step"]
     kill = {
@@ -105,6 +111,7 @@ def test_the_best_that_a_checkpoint_knows_comes_back(overfits, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_the_best_follows_a_checkpoint_to_another_folder_and_is_delivered(overfits, unbroken, tmp_path):
     flags = {**overfits, "load_best_model_at_end": True, "report_prompts": 1}
     best = unbroken.result["best_step"]
@@ -121,6 +128,7 @@ def test_the_best_follows_a_checkpoint_to_another_folder_and_is_delivered(overfi
     assert plain.held_out_loss(merged, flags) == pytest.approx(run.result["eval_loss"], abs=0.02)
 
 
+@pytest.mark.exhaustive
 def test_a_full_fine_tune_keeps_its_best_and_a_users_folder(overfits, tmp_path):
     (tmp_path / "best").mkdir()
     (tmp_path / "best" / "notes.txt").write_text("mine")
@@ -154,6 +162,7 @@ def test_one_epoch_extended_to_two_equals_two(base, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_an_extension_says_what_becomes_of_the_schedule_and_survives_a_stop(base, tmp_path):
     train(tmp_path, **base).succeeded()
     longer = {**base, "max_steps": 11, "extend": True}

@@ -14,7 +14,6 @@ from tests import reference as plain
 from tests import tiny
 from tests.ranks import command, train
 from tests.runtime import faults
-from tests.sweeps import sweep
 from tests.training.browser import chromium
 from tests.training.test_report import texts
 
@@ -92,7 +91,8 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize(("first", "second"), sweep(LAYOUTS, LAYOUTS[:1]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("first", "second"), LAYOUTS)
 def test_so_are_they_on_two_ranks_and_after_a_resume(flags, truth, tmp_path, first, second):
     assert train(tmp_path, 2, **flags, **first, before=faults.stop_in_update(9)).codes == [75, 75]
     check_run(train(tmp_path, 2, **flags, **second).succeeded(), truth)
@@ -112,6 +112,7 @@ def test_evaluate_takes_the_runs_choices_and_its_held_out_rows_under_any(flags, 
     assert "15 of 15 answers are none of the 4 labels" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_a_run_without_choices_keeps_its_split_and_its_labels_for_later(flags, tmp_path, capsys):
     changes = {"choices": None, "metric_for_best_model": None, "max_steps": 1, "eval_metric": "exact_match"}
     outcome = train(tmp_path, **flags | changes).succeeded()
@@ -124,6 +125,7 @@ def test_a_run_without_choices_keeps_its_split_and_its_labels_for_later(flags, t
     assert "1 of 1 answers are none of the 4 labels" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_generate_writes_a_table_whose_labels_stay_text_and_goes_on_with_it(flags, run, truth, tmp_path):
     path, journal = tmp_path / "out.csv", tmp_path / ".out.csv.journal"
     job = {"adapter": run.folder, "dataset": flags["dataset"], "output": path, "eval_metric": "accuracy"}
@@ -198,6 +200,7 @@ def test_each_row_has_the_choices_of_its_column_in_a_run_and_after_it(base, tmp_
         qlora_dist.generate(result.output_dir, "Pick one.")
 
 
+@pytest.mark.exhaustive
 def test_options_are_scored_in_the_form_that_the_run_learned(base, tmp_path):
     question = {"question": "How far?", "options": ["32400", "6000", "600"]}
     spelled, lettered = ([question | {"answer": it}] * 2 for it in ("32400", "A"))
@@ -212,6 +215,7 @@ def test_options_are_scored_in_the_form_that_the_run_learned(base, tmp_path):
         qlora_dist.generate(run, dataset=lettered, eval_metric="accuracy")
 
 
+@pytest.mark.exhaustive
 def test_the_report_shows_each_label_as_text(run, tmp_path):
     rows = lines_of(run.folder / "predictions.jsonl")
     expected, answers = ([it[name] for it in rows] for name in ("category", "answer_after"))

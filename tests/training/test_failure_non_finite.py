@@ -11,6 +11,7 @@ from tests import reference as plain
 from tests.ranks import train
 from tests.runtime import faults
 from tests.runtime.outcomes import assert_stopped
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +40,7 @@ def plainly_without(base):
     return functools.cache(lambda *skipped: train_plainly_without(base, skipped))
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("strategy", sweep(["ddp", "fsdp", "zero2", "zero3"], usual=["fsdp", "zero3"]))
 def test_a_nan_on_one_rank_is_skipped_by_all(base, plainly_without, tmp_path, strategy):
     nan = faults.on_rank(1, faults.in_update(3, faults.spoil_next_loss()))
     outcome = train(tmp_path, 2, **base, strategy=strategy, before=nan).succeeded()
@@ -77,7 +78,7 @@ def check_float16(outcome, plainly_without):
     assert outcome.column("loss") == pytest.approx(in_float32.losses, abs=1e-2)
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("strategy", sweep(["fsdp", "zero2", "zero3"], usual=["fsdp"]))
 def test_float16_shrinks_its_scale_until_it_follows_float32(base, plainly_without, tmp_path, strategy):
     outcome = train(tmp_path, 2, **{**base, "dtype": "float16"}, strategy=strategy, before=HIGH_SCALE)
     check_float16(outcome, plainly_without)

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from tests import reference as plain
 from tests.ranks import train
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -31,12 +32,15 @@ def saved_loss(folder, flags):
 
 @pytest.mark.parametrize(
     ("optim", "strategy", "ranks"),
-    [
-        ("adamw_torch_8bit", "fsdp", 2),
-        ("adamw_torch_4bit", "auto", 1),
-        ("adamw_8bit", "ddp", 2),
-        ("adafactor", "auto", 1),
-    ],
+    sweep(
+        [
+            ("adamw_torch_8bit", "fsdp", 2),
+            ("adamw_torch_4bit", "auto", 1),
+            ("adamw_8bit", "ddp", 2),
+            ("adafactor", "auto", 1),
+        ],
+        usual=[("adamw_torch_8bit", "fsdp", 2)],
+    ),
 )
 def test_an_optimizer_lowers_the_loss_and_resumes(full, exact, tmp_path, optim, strategy, ranks):
     flags = {**full, "optim": optim, "strategy": strategy}
@@ -54,6 +58,7 @@ def test_an_optimizer_lowers_the_loss_and_resumes(full, exact, tmp_path, optim, 
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("optim", "first", "then"), [("paged_adamw_8bit", "fsdp", "ddp"), ("paged_adamw_32bit", "fsdp", "zero3")]
 )
@@ -79,6 +84,7 @@ def test_an_optimizer_takes_its_own_arguments(base, tmp_path):
     assert refused.codes == [2] and "momentm" in refused.console
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("mode", "strategy", "dtype"),
     [

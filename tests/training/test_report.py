@@ -97,6 +97,7 @@ def greedy_answers(model, flags):
     return [escape_control_chars(tokenizer.decode(row).removesuffix("<|im_end|>")) for row in rows]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("strategy", "ranks", "extra"),
     [
@@ -119,6 +120,7 @@ def test_the_answers_are_plain_transformers_and_leave_the_run_alone(base, tmp_pa
     assert answers(tmp_path, "Before") == before != after == answers(tmp_path, "After")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("when", "status", "steps"), [("before", "stopped", 0), ("after", "finished", 6)])
 def test_a_stop_while_answering_loses_only_the_answers(base, tmp_path, when, status, steps):
     fault = faults.on_rank(1, faults.in_answering(when, faults.send("SIGTERM")))

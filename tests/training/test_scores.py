@@ -78,6 +78,7 @@ def test_scoring_changes_no_loss_and_no_weight(flags, run, tmp_path):
     assert alone.result["eval_metrics"] == {} and not (tmp_path / "predictions.jsonl").exists()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("first", "second"), [("fsdp", "zero3"), ("zero3", "fsdp1")])
 def test_ranks_share_the_rows_and_a_resume_keeps_the_first_answers(flags, run, tmp_path, first, second):
     stopped = train(tmp_path, 2, **flags, strategy=first, before=faults.stop_in_update(8))
@@ -107,6 +108,7 @@ def test_evaluate_and_generate_give_the_runs_answers_on_two_ranks(flags, run, tm
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_function_that_fails_late_loses_no_update(flags, run, tmp_path):
     own = tmp_path / "own.py"
     own.write_text("def mine(answer, row):\n    return 1 / (len(answer) != 1 or row['id'] < 9)\n")

@@ -15,6 +15,8 @@ from qlora_dist.training.held_out import name_source_losses
 from tests import reference as plain
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def files(tmp_path):

@@ -128,6 +128,7 @@ def test_an_adapter_that_has_lost_its_tokens_is_refused(tagged, first, tmp_path,
         merge_adapter(copy, tmp_path / "merged")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_run_keeps_its_first_adapters_rows_trains_new_ones_and_outlives_that_folder(
     tagged, first, tmp_path

@@ -107,6 +107,7 @@ def test_when_one_rank_runs_out_of_memory_all_go_on_leaner_with_the_same_run(bas
     plain.train_plainly(base).check(outcome)
 
 
+@pytest.mark.exhaustive
 def test_a_sharded_job_ends_with_flags_that_fit_and_keep_the_run(base, tmp_path):
     flags = {
         **base,
@@ -140,6 +141,7 @@ def compile_wrongly():
     torch.compile = lambda forward, **_: functools.partial(compiled, forward)
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_block_that_is_wrong_on_one_rank_is_switched_off_on_all(base, tmp_path):
     before = faults.together(faults.on_rank(1, compile_wrongly()), traced_only)
     outcome = train(tmp_path, 2, **base, compile=True, gradient_checkpointing=True, before=before).succeeded()

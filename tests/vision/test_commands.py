@@ -71,6 +71,7 @@ def test_the_merge_and_its_processor_give_the_runs_loss_and_answers(run, image_i
     assert json.loads(one.succeeded().stdout)["answer"] == plain[0]
 
 
+@pytest.mark.exhaustive
 def test_evaluate_gives_the_runs_figures_on_other_ranks(run, image_index):
     flags = {
         "dataset": image_index / "eval.jsonl",
@@ -111,6 +112,7 @@ def test_inspect_and_plan(seeing, image_index):
     assert weights() - weights(dataset=None, eval_dataset=None, max_length=99) == tower
 
 
+@pytest.mark.exhaustive
 def test_a_frozen_vision_encoder_encodes_each_image_once_within_its_budget(seeing, image_index, tmp_path):
     flags = seeing(NAME) | {"cache_dir": tmp_path / "cache", "per_device_batch_size": 1}
 
@@ -139,6 +141,7 @@ def test_the_budget_is_shared_among_the_ranks(tmp_path):
     assert len(list(tmp_path.iterdir())) == 4
 
 
+@pytest.mark.exhaustive
 def test_a_resume_on_another_layout_goes_on_and_one_with_a_changed_image_is_refused(
     seeing, image_index, tmp_path
 ):
@@ -198,6 +201,7 @@ def test_adapting_the_vision_encoder_needs_images(seeing, base, tmp_path):
     assert refused.codes == [2] and "shows it no image" in refused.console
 
 
+@pytest.mark.exhaustive
 def test_the_recipe_runs_on_its_own_images(seeing, tmp_path):
     write_split(tmp_path, "train", 4)
     write_split(tmp_path, "test", 2)
@@ -222,6 +226,7 @@ def test_a_run_from_an_adapter_keeps_its_size_of_images(run, seeing, tmp_path):
     assert (tmp_path / name).read_text() == (run.folder / name).read_text()
 
 
+@pytest.mark.exhaustive
 def test_generate_takes_an_image_in_memory_and_refuses_a_repeated_flag(run, image_index):
     asked = {"max_new_tokens": 4, "dtype": "float32"}
     [by_path] = qlora_dist.generate(run.folder, "What?", image=str(image_index / "0.png"), **asked)

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.rl.conftest import assert_same_run, grpo
-from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -14,17 +13,15 @@ def letters(completions, images, **_):
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "own"),
-    sweep(
-        [
-            ("idefics3", {}),
-            ("gemma3", {"train_vision": True, "beta": 0.1}),
-            ("qwen3_vl", {}),
-            ("qwen3_5", {}),
-        ],
-        usual=[("gemma3", {"train_vision": True, "beta": 0.1})],
-    ),
+    [
+        ("idefics3", {}),
+        ("gemma3", {"train_vision": True, "beta": 0.1}),
+        ("qwen3_vl", {}),
+        ("qwen3_5", {}),
+    ],
 )
 def test_sampling_and_training_see_the_same_images_on_any_layout(seeing, tmp_path, name, own):
     (tmp_path / "reward.py").write_text(REWARD)

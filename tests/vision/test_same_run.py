@@ -29,7 +29,7 @@ def test_every_family_that_is_offered_is_tested():
 
 @pytest.mark.parametrize(
     "name",
-    sweep(SEEING, usual=["idefics3", "gemma3", "qwen3_vl", "qwen3_5", "mistral3", "gemma4", "qwen2_5_vl"]),
+    sweep(SEEING, usual=["idefics3", "qwen3_vl"]),
 )
 def test_one_process_trains_and_generates_as_transformers_does(seeing, image_index, tmp_path, name):
     flags = seeing(name)
@@ -49,7 +49,7 @@ def test_one_process_trains_and_generates_as_transformers_does(seeing, image_ind
         [(name, strategy, on) for name in MAIN for strategy in ("fsdp", "zero3") for on in (False, True)]
         + [("gemma3", strategy, True) for strategy in ("ddp", "zero2")]
         + [("gemma3", "fsdp1", False)],
-        usual=[("idefics3", "fsdp", False), ("gemma3", "fsdp", True), ("qwen3_vl", "zero3", True)],
+        usual=[("gemma3", "fsdp", True)],
     ),
 )
 def test_ranks_stay_in_step_whether_or_not_they_have_an_image(
@@ -66,7 +66,8 @@ def test_ranks_stay_in_step_whether_or_not_they_have_an_image(
     expected(flags, name, image_index).check(outcome)
 
 
-@pytest.mark.parametrize("name", sweep(SEEING, usual=["gemma3", "qwen3_vl"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", SEEING)
 def test_an_adapted_vision_encoder_comes_back_in_peft_and_in_the_merge(seeing, image_index, tmp_path, name):
     flags = {**seeing(name), "train_vision": True}
     outcome = train(tmp_path, **flags, merge=True).succeeded()
@@ -80,9 +81,8 @@ def test_an_adapted_vision_encoder_comes_back_in_peft_and_in_the_merge(seeing, i
         assert loss == pytest.approx(outcome.result["eval_loss"], abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "name", sweep([(it,) for it in (*MAIN, "gemma4")], usual=[("gemma3",), ("qwen3_vl",)])
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [*MAIN, "gemma4"])
 def test_the_reference_implementation_takes_images_too(seeing, image_index, tmp_path, name):
     flags = seeing(name)
     outcome = train(tmp_path, **flags, fast_path=False, eval_metric="chrf", max_new_tokens=4).succeeded()
@@ -94,7 +94,8 @@ def test_the_reference_implementation_takes_images_too(seeing, image_index, tmp_
     assert answers == reference.greedy_answers(plain.model, flags["base_model"], name, image_index, 4)
 
 
-@pytest.mark.parametrize("name", sweep([("gemma3",), ("qwen3_vl",)], usual=[("gemma3",)]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
 def test_sequence_parallelism_may_split_an_image(seeing, image_index, tmp_path, name):
     flags = {**seeing(name), "train_vision": True}
     outcome = train(tmp_path, 2, **flags, sequence_parallel=2, gradient_checkpointing=True).succeeded()

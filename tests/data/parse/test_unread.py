@@ -47,7 +47,7 @@ def said(data):
     return "\n".join(dataset_warnings(data.summary, for_training=False))
 
 
-@pytest.mark.parametrize(("known", "flags"), sweep(KNOWN_ROWS, [*OTHER_SHAPES, *KNOWN_ROWS[::-4]]))
+@pytest.mark.parametrize(("known", "flags"), sweep(KNOWN_ROWS, usual=KNOWN_ROWS[::8]))
 @settings(
     max_examples=3,
     derandomize=True,

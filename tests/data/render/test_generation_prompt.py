@@ -16,6 +16,7 @@ from qlora_dist.data.render.template import trl_templates
 from qlora_dist.data.render.tokens import SpanTokenizer
 from qlora_dist.errors import InputError
 from tests.data.runs import TOOLS, assistant, call, llama_like_tokenizer, result, user
+from tests.sweeps import sweep
 
 THOUGHT = "add them"
 ANSWERS = [
@@ -83,7 +84,7 @@ def is_thinking_off(template, vocabulary, variables):
     return False
 
 
-@pytest.mark.parametrize("name", trl_templates())
+@pytest.mark.parametrize("name", sweep(list(trl_templates()), usual=sorted(trl_templates())[::5]))
 def test_an_answer_follows_the_generation_prompt_with_its_reasoning(name, vocabulary):
     template = trl_templates()[name].read_text()
     switches = [switch for switch in ("enable_thinking", "thinking") if switch in template][:1]

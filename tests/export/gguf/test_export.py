@@ -22,13 +22,12 @@ from qlora_dist.export.llama_cpp import (
 )
 from tests.export.gguf.conftest import ANSWERS, save_model
 from tests.ranks import command
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    "name", ["plain", "rslora", "added_tokens", pytest.param("no_chat", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("name", sweep(["plain", "rslora", "added_tokens", "no_chat"], usual=["plain"]))
 def test_a_chat_client_gets_the_trained_answers_and_they_stop(llama_cpp, trained, tmp_path, name):
     target = tmp_path / "gguf"
     outcome = command("export", adapter=trained(name), output_dir=target).succeeded()
@@ -50,6 +49,7 @@ def damage_the_first_type():
     job.check_gguf_file = lambda *it: dataclasses.replace(check(*it), moved_by_export=next(moves, 0))
 
 
+@pytest.mark.exhaustive
 def test_by_default_a_type_that_loses_the_fine_tune_gives_way_to_a_finer(llama_cpp, trained, tmp_path):
     target = tmp_path / "gguf"
     command("export", adapter=trained("rslora"), output_dir=target, before=damage_the_first_type).succeeded()
@@ -75,6 +75,7 @@ def damage_the_file(fault):
     LlamaCppTools.convert_to_gguf = damaging
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "fault", "cause"),
     [
@@ -100,6 +101,7 @@ def terminate_during_the_check(noted):
     LlamaServerClient.tokenize = terminate
 
 
+@pytest.mark.exhaustive
 def test_a_terminated_export_leaves_no_file_and_no_server(llama_cpp, trained, tmp_path):
     before = functools.partial(terminate_during_the_check, tmp_path / "server")
     flags = {"adapter": trained("rslora"), "output_dir": tmp_path / "gguf", "gguf_type": "F16"}

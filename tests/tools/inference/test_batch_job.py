@@ -15,6 +15,8 @@ from tests.ranks import command
 from tests.sweeps import sweep
 from tests.vision.runs import image_index, seeing  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 CHECKER = "def digit(answer, row):\n    return int(answer.strip() or 0) + row.get('bonus', 0)\n"
 DIGIT = {"type": "integer", "minimum": 1, "maximum": 9}
 
@@ -87,7 +89,7 @@ def test_a_built_in_metric_needs_the_rows_own_answer(call, job, tmp_path):
     assert "prompt 1 has none" in call("generate", 2, **flags)
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize("name", sweep(["out.jsonl", "out.csv"], usual=["out.jsonl"]))
 def test_a_file_cut_anywhere_is_completed(job, tmp_path, name):
     path, journal = tmp_path / name, tmp_path / f".{name}.journal"
     results = qlora_dist.generate(**job, output=path)
@@ -114,7 +116,6 @@ def die_after_a_portion():
     OutputFile.append = appending
 
 
-@pytest.mark.slow
 def test_a_killed_job_goes_on_under_another_layout(job, tmp_path):
     whole, broken = tmp_path / "whole.jsonl", tmp_path / "broken.jsonl"
     qlora_dist.generate(**job, output=whole)
@@ -126,6 +127,7 @@ def test_a_killed_job_goes_on_under_another_layout(job, tmp_path):
     assert broken.read_bytes() == whole.read_bytes()
 
 
+@pytest.mark.exhaustive
 def test_no_other_file_is_touched_and_no_weights_load(job, tmp_path, monkeypatch):
     path = tmp_path / "out.jsonl"
     results = qlora_dist.generate(**job, output=path)
@@ -180,6 +182,7 @@ ROWS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
 @pytest.mark.parametrize("kind", ROWS)
 def test_sft_learns_each_new_answer_after_the_prompt_that_it_had(job, examples, tmp_path, kind, name):
@@ -212,7 +215,8 @@ def test_a_spreadsheet_gets_no_formula_and_sft_gets_the_text(job, examples, tmp_
     assert [text for _, text in examples(job["base_model"], tmp_path / "out.csv")] == texts
 
 
-@pytest.mark.parametrize("name", sweep(["out.jsonl", "out.csv"], ["out.jsonl"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
 def test_sft_trains_on_what_a_model_really_wrote(base, tmp_path, name):
     """A random model writes control characters, broken UTF-8 and special tokens, and is often cut off."""
     flags = {"base_model": base["base_model"], "dataset": base["eval_dataset"], "dtype": "float32"}
@@ -227,6 +231,7 @@ def test_sft_trains_on_what_a_model_really_wrote(base, tmp_path, name):
         qlora_dist.generate(run.output_dir, **flags, **asked)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
 def test_images_come_along_to_another_folder(job, seeing, image_index, examples, tmp_path, name):  # noqa: F811
     model = seeing("idefics3")["base_model"]

@@ -62,6 +62,7 @@ def test_what_a_run_left_gives_its_eval_loss_with_no_flag_repeated(call, trained
     assert result["eval_loss"] == pytest.approx(trained.result["eval_loss"], abs=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_the_runs_config_file_evaluates_its_held_out_rows(call, trained):
     flags = {"config": trained.folder / "run_config.yaml"}
     [result] = call("evaluate", adapter=trained.folder, **flags)
@@ -84,6 +85,7 @@ def test_sharded_evaluation(trained, data, strategy, flag, inside):
     assert result["eval_loss"] == pytest.approx(trained.result["eval_loss"], abs=1e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("tied", "lora"),
     [
@@ -140,11 +142,13 @@ def test_a_prompt_gets_its_bare_answer(call, trained, capsys):
     assert capsys.readouterr().out == f"{expected['answer']}\n"
 
 
+@pytest.mark.exhaustive
 def test_sampling_follows_the_seed(call, llama):
     flags = {"base_model": llama, "prompt": "Hi", "max_new_tokens": 8, "temperature": 1.0, "dtype": "float32"}
     assert call("generate", **flags) == call("generate", **flags) != call("generate", seed=1, **flags)
 
 
+@pytest.mark.exhaustive
 def test_a_prompt_near_the_contexts_end_cuts_no_other_short(call, tmp_path):
     model = tiny.save_tiny_model(tmp_path / "gpt2", "gpt2", max_position_embeddings=48)
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "b" * 26}, {"prompt": "a"}])
@@ -167,6 +171,7 @@ def test_refusals(call, trained, data, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_run_whose_source_has_its_own_flags_is_evaluated_and_prompted_by_them(call, base, tmp_path):
     for name, seed in (("train.csv", 0), ("held.csv", 1)):
         rows = "".join(f'"{it["prompt"]}","{it["completion"]}"\n' for it in tiny.sums(7, seed=seed))
@@ -185,6 +190,7 @@ def test_a_run_whose_source_has_its_own_flags_is_evaluated_and_prompted_by_them(
     ]
 
 
+@pytest.mark.exhaustive
 def test_the_columns_that_a_run_ignored_stay_ignored(call, base, tmp_path):
     rows = [{**it, "image": "sum.png", "system": "Not for the model."} for it in tiny.sums(7)]
     path = tmp_path / "rows.jsonl"

@@ -18,6 +18,8 @@ import qlora_dist
 from tests import harness, ranks, reference, tiny
 from tests.harness import metrics, write_task
 
+pytestmark = pytest.mark.slow
+
 TASKS = ["choices", "next_digit", "write", "prose"]
 # Some prompts of each task are longer, and `prose` has several windows.
 MAX_LENGTH = 96
@@ -145,7 +147,7 @@ def test_an_adapter_and_its_base_get_the_results_of_the_hf_back_end(call, run, f
         assert it["interval"][0] <= it["difference"] <= it["interval"][1]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "layout",
     [
@@ -170,6 +172,7 @@ def test_a_refusal_on_the_harness_rank_ends_both(run):
     assert outcome.codes == [2, 2] and outcome.console.count("Did you mean arc_easy") == 1
 
 
+@pytest.mark.exhaustive
 def test_a_merged_model_is_compared_with_its_base_as_that_was_quantised(
     call, run, folder, expected, tmp_path
 ):
@@ -230,6 +233,7 @@ def test_the_base_has_nothing_of_what_else_an_adapter_trained(more, call, llama,
     assert_as_expected(result, tmp_path, own, base)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "framing",
     [
@@ -274,6 +278,7 @@ def test_samples_differ_among_repeats_and_keep_to_top_k(call, llama, tmp_path):
     assert len(line["resps"][0]) == 60 and set(line["resps"][0]) == likeliest and len(likeliest) > 1
 
 
+@pytest.mark.exhaustive
 def test_the_python_call_stores_the_scores_and_the_report_shows_them(run, folder, capsys):
     before, state = (run / "report.html").read_text(), random.getstate()
     shared = {"include_path": folder, "system_instruction": "<script>", "apply_chat_template": True}
