@@ -1,8 +1,8 @@
 # DPO on top of a fine-tune, and then a merge. docs/preferences.md walks through it.
 #
-#   qlora-dist sft --base_model MODEL --dataset examples.jsonl --output_dir tuned
+#   qlora-dist sft --base_model MODEL --dataset examples/tickets.jsonl --output_dir tuned
 #   qlora-dist dpo --config recipes/dpo_after_sft.yaml --base_model MODEL --init_adapter tuned \
-#       --dataset pairs.jsonl --output_dir aligned
+#       --dataset examples/pairs.jsonl --output_dir aligned
 objective: dpo
 # The second term keeps the chosen completions likely.
 loss_type: [sigmoid, sft]

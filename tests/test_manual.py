@@ -176,12 +176,9 @@ def use_own_cache():
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
-    """Runs a page in a clone that has the reader's own files too. Gives each command's outcome."""
+    """Runs a page in a clone, with sums in place of reasoning-gym's. Gives each command's outcome."""
     monkeypatch.chdir(tmp_path)
-    rows = small_sums()
-    for name in ("examples", "sums"):
-        tiny.write_jsonl(tmp_path / f"{name}.jsonl", rows)
-    tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(40))
+    tiny.write_jsonl(tmp_path / "sums.jsonl", small_sums())
 
     def run(name, model):
         # Under the hub's name, so that the recipes find it too.

@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 # Of the linear layers alone. Less would gain a run under a tenth, which isn't worth any rounding.
 _LEAST_SPEEDUP = 1.2
-# In a narrower model, rotating and rounding cost more than the matmuls can save.
-_LEAST_WIDTH = 512
+# A narrower model gains so little that the timing's noise would decide, and one command would give two runs.
+_LEAST_WIDTH = 1024
 _TIMED_TOKENS_ON_A_CPU, _TIMED_TOKENS = 512, 4096
 
 

@@ -176,8 +176,9 @@ def _verify_sharding(model: LogProbModel, strategy: Strategy) -> int:
     tables = {vars(module)["table"] for module in model.modules() if "table" in vars(module)}
     held += sum(table.own.nbytes for table in tables if isinstance(table, VocabShardedWeight))
     holdings = ranks.gather((ranks.host, held))
+    where = "in one process" if layout.name == "single" else f"{layout.name} on {ranks.world_size} rank(s)"
     logger.info(
-        f"Running {layout.name} on {ranks.world_size} rank(s){', offloaded' if layout.offload else ''}"
+        f"Running {where}{', offloaded' if layout.offload else ''}"
         f"{f', sequence parallel over {layout.sequence_parallel}' if strategy.sp_group else ''}:"
     )
     for rank, (host, size) in enumerate(holdings):

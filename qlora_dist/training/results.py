@@ -52,6 +52,9 @@ from qlora_dist.training.schedule import BestMetricState, Evaluation, generation
 
 logger = logging.getLogger(__name__)
 
+# The default batch size and epochs give fewer with up to 96 rows.
+_FEW_UPDATES = 20
+
 
 def final_evaluation(status: RunStatus, best_state: BestMetricState, settings: Settings) -> Evaluation | None:
     """The evaluation of the model that the run leaves or, if it leaves none, its last."""
@@ -243,16 +246,20 @@ def format_run_summary(result: RunResult, settings: Settings) -> str:
     skipped = f", {result.skipped_updates} of them skipped," if result.skipped_updates else ""
     saved = "model" if settings.adapter.is_full_finetune else "adapter"
     patience = settings.evaluation.early_stopping_patience
-    early = {
+    remark = {
         "early_stopping": f" It ended early, after {patience} evaluation(s) with no new best.",
         "callback": " A callback ended it early.",
         "no_signal": " It ended early, since the rewards no longer told completions apart.",
     }.get(result.stop_reason or "", "")
+    if not remark and settings.optimizer.max_steps <= 0 and result.steps < _FEW_UPDATES:
+        remark = (
+            " So few updates may teach little: for more, lower --global_batch_size or raise --num_epochs."
+        )
     if settings.evaluation.load_best_model_at_end and result.best_step:
         saved = f"best {saved}, that of update {result.best_step},"
     return (
         f"Finished {result.steps} updates{skipped} in {result.train_seconds:,.0f} s"
-        f" at {result.tokens_per_s:,.0f} tokens/s.{early} The {saved} is in {run.output_dir}."
+        f" at {result.tokens_per_s:,.0f} tokens/s.{remark} The {saved} is in {run.output_dir}."
     )
 
 

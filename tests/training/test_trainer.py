@@ -151,3 +151,9 @@ def test_a_compiled_block_that_is_wrong_on_one_rank_is_switched_off_on_all(base,
 
 def traced_only():
     torch.compiler.set_stance(force_backend="eager")
+
+
+@pytest.mark.parametrize(("epochs", "is_short"), [(1, True), (5, False)])
+def test_a_run_whose_epochs_give_few_updates_says_how_to_get_more(base, tmp_path, epochs, is_short):
+    outcome = train(tmp_path, **base | {"max_steps": None, "num_epochs": epochs}).succeeded()
+    assert ("lower --global_batch_size or raise --num_epochs" in outcome.console) == is_short

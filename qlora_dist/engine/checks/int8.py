@@ -35,7 +35,8 @@ _CHECKED_TOKENS = 131
 # Rounding random values costs about 0.01 in each matmul, and an MLP's two passes chain several.
 _TOKEN_TOLERANCE = 0.12
 _RANK = 16
-_TIMED_ROUNDS = 3
+# The arithmetics take turns, so that a busy moment slows both. The first round of a turn fills the cache.
+_TIMED_TURNS, _ROUNDS_IN_A_TURN = 2, 2
 # A CPU's kernels are the same for all sizes, and no faster past this.
 _WIDEST_ON_A_CPU = 4096
 
@@ -140,12 +141,12 @@ def measure_int8_speedup(
     totals = [0.0, 0.0]
     for trial, count in _trials(meta_model, device):
         inputs = trial.inputs(tokens)
-        for index, arithmetic in enumerate((None, kernels)):
+        fastest = [math.inf, math.inf]
+        for index, arithmetic in list(enumerate((None, kernels))) * _TIMED_TURNS:
             trial.select(arithmetic, kept[index])
-            rounds = []
-            for _ in range(_TIMED_ROUNDS):
+            for _ in range(_ROUNDS_IN_A_TURN):
                 started = time.perf_counter()
                 trial.run(*inputs)[1][0, 0].item()  # Waits for the device.
-                rounds.append(time.perf_counter() - started)
-            totals[index] += count * min(rounds)
+                fastest[index] = min(fastest[index], time.perf_counter() - started)
+        totals = [total + count * seconds for total, seconds in zip(totals, fastest, strict=True)]
     return totals[0] / totals[1]

@@ -83,7 +83,7 @@ class LoadedModelCheck:
             logger.warning(
                 f"Some values can't be compared, since they aren't finite: {', '.join(dry_run.left_out)}."
             )
-        stages = ["every weight's bits", *dry_run.describe(), "a save's gather"]
+        stages = ["every weight's bits", *dry_run.describe(), "gathering the weights to save them"]
         logger.info(
             f"The real model passes its check, in {time.monotonic() - started:.1f} s:"
             f" {'; '.join(stages + ['decoding'] * bool(decoding))}."
