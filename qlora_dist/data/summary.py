@@ -220,6 +220,8 @@ def _describe_row_format(plan: FilePlan) -> str:
         else [it for it in (shape.main, shape.answer) if it in present]
     )
     columns = ", ".join(" + ".join(plan.prompt_columns) if name == shape.main else name for name in own)
+    if shape.kind == "Alpaca" and "input" in present:
+        columns = columns.replace(", ", " + input, ", 1)
     if not shape.has_prompt:
         return f"{shape.kind} ({columns})"
     styles = {"chat": "in the chat template", "raw": "joined as they are", "alpaca": "in Alpaca's form"}

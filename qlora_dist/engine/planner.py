@@ -51,6 +51,7 @@ from qlora_dist.models.skeleton import (
 )
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import WeightFiles
+from qlora_dist.runtime.logs import log_only_errors
 from qlora_dist.vision.encoder import with_image_sizes
 
 logger = logging.getLogger(__name__)
@@ -103,6 +104,9 @@ class ModelPlanner:
 
         `untrained` tokens get trained rows too. `image_store` has the images to show, once the data has been read.
         """
+        with log_only_errors():  # peft would import it, with a warning about a hub kernel that we don't use.
+            import bitsandbytes  # noqa: F401
+
         source = self.source
         config = as_saved = (
             self.saved.model_config(source, self._published_model) if self.saved else source.config

@@ -268,11 +268,21 @@ class PairedScoreComparison:
         return f"{self.after - self.before:+.3f}{interval}"
 
     @property
+    def _passes_sign_test(self) -> bool:
+        """Two-sided at 5%. It is exact, and so holds for fewer rows than an interval needs."""
+        changed = self.rose + self.fell
+        as_uneven = sum(math.comb(changed, count) for count in range(min(self.rose, self.fell) + 1))
+        return 2 * as_uneven / (1 << changed) < 0.05
+
+    @property
     def significance(self) -> str:
         if self.interval and self.interval[0] > 0:
             return "It rose."
         if self.interval and self.interval[1] < 0:
             return "It fell."
+        if not self.interval and self._passes_sign_test:
+            rows, direction = max((self.rose, "rose"), (self.fell, "fell"))
+            return f"It {direction} in {rows} of {self.rows} rows."
         unchanged = "" if self.rose or self.fell else "No row's score changed. "
         return (
             f"{unchanged}The held-out set, of {self.rows:,} rows, is too small to tell a change from chance."

@@ -1,5 +1,6 @@
 """`inspect --objective grpo`: a few groups of rollouts with each reward, from the model that the run would start as."""
 
+import logging
 from typing import Any
 
 from transformers import TrainerState
@@ -22,11 +23,16 @@ from qlora_dist.training.completions import completion_lines
 from qlora_dist.vision.encoder import ImageSource
 from qlora_dist.vision.processor import load_image_processor
 
+logger = logging.getLogger(__name__)
+
+# A model that learns well may start with a signal in a tenth of its prompts, so a few without one say little.
+_PROMPTS_TRIED, _PROMPTS_AT_A_TIME = 32, 8
+
 
 def sample_rollouts(
     settings: Settings, data: PreparedData, count: int, loader: FunctionLoader, ranks: Ranks
 ) -> tuple[list[list[dict[str, Any]]], str | None]:
-    """The lines that completions.jsonl would have for each of the first prompts, and why they give no signal."""
+    """The lines that completions.jsonl would have for each of the first prompts, and why there is no signal."""
     init_adapter = open_init_adapter(settings)
     settings, source = resolve_training_settings(settings, init_adapter, ranks)
     with ranks.local_main_first():
@@ -39,20 +45,33 @@ def sample_rollouts(
     images = ImageSource(data.image_store, processor) if processor and data.image_store else None
     plan = plan_inference(settings, planner, planner.build(), lengths, images)
     plan.plan_decoding(data.prompt_format.stop_token_ids, lengths.longest)
-    rows = list(read_prompt_rows(data, data.train, range(count)))
     environment.rewards.load_models()
     engine = load_engine(plan)
-    with ranks.watchdog.expecting_progress():
-        groups = environment.sampler.sample(engine, rows, (settings.optimizer.seed,), ranks.watchdog.tick)
-        rewards = environment.rewards.score(rows, groups, TrainerState(max_steps=1))
-    engine.close()
-    advantages = compute_advantages(rewards.total, settings.grpo.scale_rewards)
-    lines = list(completion_lines(0, environment.sampler, rows, groups, rewards, advantages))
-    counts = (
-        it["stopped"] or not settings.grpo.mask_truncated_completions for it in lines if it["advantage"]
-    )
     idle = IdleStreak()
-    idle.add(groups, rewards)
+
+    def sample(places: range) -> list[dict[str, Any]]:
+        rows = list(read_prompt_rows(data, data.train, places))
+        seed = (settings.optimizer.seed + places.start,)
+        with ranks.watchdog.expecting_progress():
+            groups = environment.sampler.sample(engine, rows, seed, ranks.watchdog.tick)
+            rewards = environment.rewards.score(rows, groups, TrainerState(max_steps=1))
+        idle.add(groups, rewards)
+        advantages = compute_advantages(rewards.total, settings.grpo.scale_rewards)
+        return list(completion_lines(0, environment.sampler, rows, groups, rewards, advantages))
+
+    def has_signal(lines: list[dict[str, Any]]) -> bool:
+        masks = settings.grpo.mask_truncated_completions
+        return any(it["advantage"] and (it["stopped"] or not masks) for it in lines)
+
+    shown, no_signal = sample(range(count)), None
+    if not has_signal(shown):
+        further = range(count, min(_PROMPTS_TRIED, len(data.train)))
+        logger.info("These prompts' rewards tell no completions apart, so further ones are tried.")
+        starts = range(0, len(further), _PROMPTS_AT_A_TIME)
+        if any(has_signal(sample(further[start : start + _PROMPTS_AT_A_TIME])) for start in starts):
+            logger.info(f"Among the first {idle.prompts} prompts, some give a signal to learn from.")
+        else:
+            no_signal = idle.explain(settings.grpo, where_to_look=False)
+    engine.close()
     size = settings.grpo.num_generations
-    by_prompt = [lines[start : start + size] for start in range(0, len(lines), size)]
-    return by_prompt, None if any(counts) else idle.explain(settings.grpo, where_to_look=False)
+    return [shown[start : start + size] for start in range(0, len(shown), size)], no_signal

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaModel
 from qlora_dist.distributed.fsdp import FSDP1Strategy
 from qlora_dist.engine.checks.real_model import choose_dry_run_tokens
 from qlora_dist.engine.checks.reference import HostReferenceModel
+from qlora_dist.engine.core import EngineCore
 from tests import tiny
 from tests.families import save_family
 from tests.ranks import train
@@ -89,13 +90,21 @@ def test_blocks_that_run_twice_raise_no_false_alarm(flags, tmp_path):
 
 
 def forget_to_free_the_root():
+    """A pass before the restore then leaves the root's old weights gathered."""
     FSDP1Strategy.release = lambda _: None
+    restore = EngineCore.restore
+
+    def restore_after_a_pass(engine, *args):
+        engine.verify_weights()
+        restore(engine, *args)
+
+    EngineCore.restore = restore_after_a_pass
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_pass_that_misses_the_restored_weights_is_caught(base, tmp_path):
-    flags = base | {"strategy": "fsdp1", "lora_r": 0, "report_prompts": 1, "max_steps": 3, "save_steps": 2}
+    flags = base | {"strategy": "fsdp1", "lora_r": 0, "max_steps": 3, "save_steps": 2}
     train(tmp_path / "whole", 2, **flags).succeeded()
     shutil.copytree(tmp_path / "whole" / "checkpoint-2", tmp_path / "again" / "checkpoint-2")
     resumed = train(tmp_path / "again", 2, before=forget_to_free_the_root, **flags)

@@ -200,6 +200,22 @@ def test_the_interval_covers_the_true_change_95_times_in_100(rows, is_binary):
     assert 0.93 <= np.mean(covered) <= (1 if is_binary and rows < 50 else 0.97)
 
 
+@pytest.mark.parametrize(
+    ("rose", "fell", "words"),
+    [
+        (9, 0, "It rose in 9 of 9"),
+        (6, 0, "It rose in 6 of 9"),
+        (1, 8, "It fell in 8 of 9"),
+        (5, 0, "too small"),
+        (7, 1, "too small"),
+        (0, 0, "too small"),
+    ],
+)
+def test_rows_too_few_for_an_interval_get_a_sign_test(rose, fell, words):
+    after = [1] * rose + [0] * fell + [0.5] * (9 - rose - fell)
+    assert words in PairedScoreComparison.from_scores("score", [0.5] * 9, after).significance
+
+
 def test_the_summary_says_when_the_rows_are_too_few():
     assert PairedScoreComparison.from_scores("score", [0] * 4, [1] * 4).interval is None
     assert "too small to tell" in str(PairedScoreComparison.from_scores("score", [0] * 12, [1] + [0] * 11))

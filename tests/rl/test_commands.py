@@ -158,6 +158,7 @@ def test_inspect_shows_samples_with_each_reward_and_says_when_they_teach_nothing
     ).succeeded()
     assert [it["reward"] for it in json.loads(idle.stdout)["examples"][2]["completions"]] == [0] * 4
     assert "exact_match gave 0 to every completion" in idle.console
+    assert "further ones are tried" in idle.console and "No signal: 3 prompts" not in idle.console
     checked = command("inspect", **flags | {"reward_funcs": named("look")}, objective="grpo", check=True)
     assert checked.codes == [2] and "the reward look raised TypeError" in checked.console
 
