@@ -113,7 +113,7 @@ def describe_memory_plan(setup: ParallelSetup, choices: MemoryOptions) -> str:
         f"{' with their inputs on the host (--offload_activations)' if setup.offloads_activations else ''}"
         f"{f', the MLP and the norms in tiles of {setup.tile_tokens:,} tokens' if setup.tile_tokens else ''}"
         f"{', gathered blocks kept beside the shards' if choices.keep_gathered else ''}"
-        f"{', the base kept ready to multiply' if choices.kept == 'weights' else ''}"
+        f"{', the base cached for the matmuls' if choices.kept == 'weights' else ''}"
         f"{f', {choices.prefetched_blocks} blocks fetched ahead' if choices.prefetched_blocks > 1 else ''}"
         f"{', adapters sharded' if choices.shard_adapters else ''}"
     )

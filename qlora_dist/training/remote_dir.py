@@ -119,7 +119,7 @@ class RemoteDir:
         self.wait(has_ended=has_ended, only=None if has_ended else upload)
         if upload:
             self._rotate()
-            logger.info(f"The run is whole in {self.settings.run.remote_dir}")
+            logger.info(f"All that the run has saved is now in {self.settings.run.remote_dir}")
 
     def wait(self, *, has_ended: bool, only: Upload | None = None) -> None:
         """Keeps all ranks until the uploads have arrived, so that no node exits as if they had."""

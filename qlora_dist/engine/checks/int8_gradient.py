@@ -30,7 +30,7 @@ def confirm_int8(
     cosine = measure_gradient_cosine(engine, _choose_groups(store), before_pass)
     words = f"the gradient has a cosine of {cosine:.3f} with the exact one, on this model and data"
     if cosine >= (_FOR_AUTO if is_auto else _IF_ASKED):
-        logger.info(f"The base's matmuls are in int8: {words}. --base_matmul exact rounds nothing more.")
+        logger.info(f"The base's matmuls are in int8: {words}. --base_matmul exact turns that off.")
         return True
     if not is_auto:
         raise InputError(f"With --base_matmul int8 {words}.", "Use --base_matmul exact.")
