@@ -49,6 +49,14 @@ def test_one_with_its_own_positions_or_attention_is_packed_and_sampled_right(mod
     assert "uncached" not in finding.uses["sampling"].detail
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", sweep(["recurrent_gemma", "zamba2"], usual=["recurrent_gemma"]))
+def test_one_whose_cache_or_padding_changes_its_output_samples_without_them(model_type):
+    finding = in_own_process(model_type)
+    assert not finding.is_fault, finding.uses
+    assert finding.uses["sampling"].verdict == finding.uses["GRPO"].verdict == "passes"
+
+
 @pytest.mark.exhaustive
 @pytest.mark.slow
 def test_one_that_cannot_be_packed_keeps_the_chunked_loss():

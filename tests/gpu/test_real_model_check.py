@@ -322,10 +322,10 @@ def fail_once_and_count_what_stays():
     inject("aten::_flash_attention_forward", no_boundaries, None)
     load, earlier = ModelBuilder.load, []
 
-    def counting(builder, unit, role):
+    def counting(builder, unit, role, **options):
         if role == "embedding" and earlier:
             print(f"{sum(it() is not None for it in earlier)} modules stay.", file=sys.stderr)
-        load(builder, unit, role)
+        load(builder, unit, role, **options)
         if role == "root" and is_loading():
             earlier.extend(map(weakref.ref, builder.model.modules()))
 

@@ -222,6 +222,8 @@ def find_kv_cache_fault(copy: TinyModelCopy, kernels: Kernels, *, is_paged: bool
     def errors() -> Errors:
         scorer = copy.build(kernels) if kernels else plain
         prompts = [example.input_ids.tolist() for example in PROBE_EXAMPLES]
+        # Padding that leaks into the first tokens is forgotten by the end of a long prompt.
+        prompts.append(prompts[0][-4:])
         seen: list[Tensor] = []
 
         def force(logits: Tensor, so_far: Sequence[int]) -> Tensor:

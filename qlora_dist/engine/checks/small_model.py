@@ -78,6 +78,7 @@ _LAYER_INDEX_FIELDS = (
     "full_attn_idxs",
 )
 _KV_HEAD_FIELDS = ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads", "num_query_groups")
+_NO_LIMIT = (0.0, float("inf"))
 _TINY_NUM_HEADS = 4
 _TINY_HEAD_DIM = 16
 # More than any of `PROBE_EXAMPLES` needs, and fewer than they have together.
@@ -255,7 +256,15 @@ class TinyModelCopy:
                 self._skeletons[dtype] = build_empty_model(
                     self._config, dtype, self.source.settings.trust_remote_code
                 )
+            _tighten_time_step_limits(self._skeletons[dtype])
         return self._skeletons[dtype]
+
+
+def _tighten_time_step_limits(skeleton: PreTrainedModel) -> None:
+    """Make any limit on a Mamba layer's time step bite, since transformers' cached decoding may ignore it."""
+    for module in skeleton.modules():
+        if tuple(vars(module).get("time_step_limit") or _NO_LIMIT) != _NO_LIMIT:
+            vars(module)["time_step_limit"] = (0.5, 1.0)
 
 
 @torch.no_grad()
