@@ -19,9 +19,10 @@ own](kernels.md#the-start-up-check). [models.md](models.md) says what to know ab
 checkpoints, recurrent layers and experts."""
 _USES = (
     "Each of the {count} that train is also tried in three more ways, which plain peft must confirm: greedy sampling,"
-    " two updates of `grpo` with their samples' log-probabilities, and `reward` with its scores. {passes}. The rest:"
+    " two updates of `grpo` with their samples' log-probabilities, and `reward` with its scores. {passes}. The exceptions:"
 )
-_WIDTH = 120
+_UNCACHED = "it passes, one prompt at a time with no KV cache"
+_WIDTH = 140
 # A refusal of more types than this is a rule, and only counted.
 _MOST_NAMES = 12
 
@@ -31,7 +32,7 @@ def as_markdown(findings: list[Finding]) -> str:
     ran = len(findings) - counts["not run"]
     rows = defaultdict(list)
     for finding in sorted(findings, key=lambda it: it.model_type):
-        without = " and ".join(finding.switched_off) or ("any part" if finding.verdict == "plain" else "")
+        without = ", ".join(finding.switched_off) or ("any part" if finding.verdict == "plain" else "")
         rows[finding.verdict, without].append(f"`{finding.model_type}`")
     order = ["fast", "plain", "refused", "crash", "wrong", "not run"]
     summary = (
@@ -52,7 +53,7 @@ def as_markdown(findings: list[Finding]) -> str:
 
 
 def _exceptions(findings: list[Finding]) -> list[str]:
-    """A paragraph that counts the further uses that pass, and a table of those that don't."""
+    """A paragraph that counts the further uses that pass, and a table of those that don't or are slow."""
     tried = sorted((it for it in findings if it.uses), key=lambda it: it.model_type)
     if not tried:
         return []
@@ -66,6 +67,8 @@ def _exceptions(findings: list[Finding]) -> list[str]:
                     _general_cause(finding.model_type, outcome.detail) if outcome.verdict == "refused" else ""
                 )
                 rows[use, outcome.verdict, cause].append(f"`{finding.model_type}`")
+            elif outcome.detail.startswith("uncached"):
+                rows[use, "slow", _UNCACHED].append(f"`{finding.model_type}`")
     counts = ", ".join(f"{count} pass {use}" for use, count in passes.items())
     table = ["| use | result | cause | `model_type` |", "| --- | --- | --- | --- |"]
     for (use, verdict, cause), names in sorted(rows.items()):

@@ -90,6 +90,14 @@ def test_the_page_lists_only_the_uses_that_do_not_pass_and_counts_a_common_refus
     ]
 
 
+def test_the_page_names_the_types_that_sample_with_no_cache():
+    findings = [
+        Finding(name, "fast", uses={"sampling": Outcome("passes", f"{method}, in place")})
+        for name, method in (("a", "uncached"), ("b", "padded"))
+    ]
+    assert as_markdown(findings).endswith("with no KV cache | `a` |\n")
+
+
 def test_a_census_goes_on_from_its_results_and_an_earlier_fault_still_fails_it(tmp_path, monkeypatch):
     tried = []
 
