@@ -4,6 +4,7 @@ The ranks get their arguments as they were typed.
 """
 
 import logging
+import os
 import runpy
 import signal
 import sys
@@ -26,7 +27,12 @@ if __name__ == "__main__":
         lambda line: "(exitcode: 75)" not in line.getMessage()
     )
     del sys.argv[0]
+    code = 0
     try:
         runpy.run_module(sys.argv[0], run_name="__main__")
     except (ChildFailedError, SignalException):
-        sys.exit(1)
+        code = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # A rendezvous thread that is still in torch's C++ as Python shuts down would abort a job that has finished.
+    os._exit(code)

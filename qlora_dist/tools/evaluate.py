@@ -192,7 +192,9 @@ def run_evaluation(
         lengths = distillation.lengths([store], on_cpu=ranks.device.is_cpu)
         eval_set = prompt_eval_set(settings, data, store, loader) if settings.evaluation.metrics else None
     elif settings.objective.has_rewards:
-        environment = Environment.prepare(settings, data, tokenizer, processor, loader, ranks)
+        # Reward models compute in the policy's dtype, as in the run.
+        resolved = settings.replace(dtype=model_settings.dtype)
+        environment = Environment.prepare(resolved, data, tokenizer, processor, loader, ranks)
         eval_set = environment.eval_set(store)
         lengths = lengths.with_completions(settings.grpo, data.max_length)
         lengths = lengths.with_reward_models(it.memory_bytes for it in environment.rewards.models)
