@@ -1,5 +1,6 @@
 """Builds the meta-device model that an engine will load: its adapter, its vision encoder and its kernels."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -104,7 +105,8 @@ class ModelPlanner:
 
         `untrained` tokens get trained rows too. `image_store` has the images to show, once the data has been read.
         """
-        with log_only_errors():  # peft would import it, with a warning about a hub kernel that we don't use.
+        # peft imports it if it is there, with a warning about a hub kernel that we don't use.
+        with log_only_errors(), contextlib.suppress(ImportError):
             import bitsandbytes  # noqa: F401
 
         source = self.source
