@@ -19,7 +19,8 @@ own](kernels.md#the-start-up-check). [models.md](models.md) says what to know ab
 checkpoints, recurrent layers and experts."""
 _USES = (
     "Each of the {count} that train is also tried in three more ways, which plain peft must confirm: greedy sampling,"
-    " two updates of `grpo` with their samples' log-probabilities, and `reward` with its scores. {passes}. The exceptions:"
+    " two updates of `grpo` with their samples' log-probabilities, and `reward` with its scores."
+    " {passes}. The exceptions:"
 )
 _UNCACHED = "it passes, one prompt at a time with no KV cache"
 _WIDTH = 140
