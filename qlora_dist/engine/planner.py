@@ -1,6 +1,5 @@
 """Builds the meta-device model that an engine will load: its adapter, its vision encoder and its kernels."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -38,6 +37,7 @@ from qlora_dist.models.meta_model import (
     build_meta_model,
     with_vision_lora_targets,
 )
+from qlora_dist.models.quantize import import_bitsandbytes_quietly
 from qlora_dist.models.save import build_generation_config, config_with_vocab_size, detect_untrained_tokens
 from qlora_dist.models.score_head import initial_score_weight
 from qlora_dist.models.skeleton import (
@@ -52,7 +52,6 @@ from qlora_dist.models.skeleton import (
 )
 from qlora_dist.models.source import ModelSource, open_model
 from qlora_dist.models.weight_files import WeightFiles
-from qlora_dist.runtime.logs import log_only_errors
 from qlora_dist.vision.encoder import with_image_sizes
 
 logger = logging.getLogger(__name__)
@@ -105,10 +104,7 @@ class ModelPlanner:
 
         `untrained` tokens get trained rows too. `image_store` has the images to show, once the data has been read.
         """
-        # peft imports it if it is there, with a warning about a hub kernel that we don't use.
-        with log_only_errors(), contextlib.suppress(ImportError):
-            import bitsandbytes  # noqa: F401
-
+        import_bitsandbytes_quietly()
         source = self.source
         config = as_saved = (
             self.saved.model_config(source, self._published_model) if self.saved else source.config

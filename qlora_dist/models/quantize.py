@@ -3,6 +3,7 @@
 bitsandbytes is imported only where a weight really is quantised.
 """
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -23,6 +24,7 @@ from qlora_dist.models.quant_formats import (
 )
 from qlora_dist.models.skeleton import find_fused_experts, find_linear_layers
 from qlora_dist.models.weight_files import checkpoint_quant_method, native_4bit_format, quantization_config
+from qlora_dist.runtime.logs import log_only_errors
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
@@ -230,3 +232,9 @@ class _BitNetStraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: object, *output_grads: Tensor) -> Tensor:
         return output_grads[0]
+
+
+def import_bitsandbytes_quietly() -> None:
+    """Import it, if it is there, before peft does: it warns about a hub kernel that we don't use."""
+    with log_only_errors(), contextlib.suppress(ImportError):
+        import bitsandbytes  # noqa: F401
