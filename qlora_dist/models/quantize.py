@@ -1,6 +1,6 @@
 """Decides which weights are quantised and quantises them on all ranks together; also torchao's quantised training.
 
-bitsandbytes is imported only where a weight really is quantised.
+bitsandbytes is needed only where a weight really is quantised.
 """
 
 import contextlib
