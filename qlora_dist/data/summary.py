@@ -152,13 +152,14 @@ def summarise_dataset(
     sources = []
     for number, (plan, stored) in enumerate(zip(plans, record["sources"], strict=True)):
         source, own_plans = plan.source, list(plan.files.values())
+        unused = [name for _, name, _ in column_counts(stored["counts"], "unused")]
         sources.append(
             {
                 "name": source.name,
                 "use": "train" if number < training_count else "eval",
                 "weight": source.spec.weight,
-                "read_as": list(dict.fromkeys(map(_describe_row_format, own_plans))),
-                "unused_columns": [name for _, name, _ in column_counts(stored["counts"], "unused")],
+                "read_as": list(dict.fromkeys(_describe_row_format(it, unused) for it in own_plans)),
+                "unused_columns": unused,
                 "unread": [
                     {"place": where, "name": name, "rows": rows}
                     for where, name, rows in column_counts(stored["counts"], "unread")
@@ -211,7 +212,7 @@ def dataset_warnings(summary: dict[str, Any], for_training: bool = True) -> Iter
         )
 
 
-def _describe_row_format(plan: FilePlan) -> str:
+def _describe_row_format(plan: FilePlan, unused: list[str]) -> str:
     shape = plan.shape
     present = set(map(column_key, plan.columns))
     own = (
@@ -219,9 +220,9 @@ def _describe_row_format(plan: FilePlan) -> str:
         if plan.preferences
         else [it for it in (shape.main, shape.answer) if it in present]
     )
-    columns = ", ".join(" + ".join(plan.prompt_columns) if name == shape.main else name for name in own)
-    if shape.kind == "Alpaca" and "input" in present:
-        columns = columns.replace(", ", " + input, ", 1)
+    reads_input = shape.kind == "Alpaca" and "input" in present - set(map(column_key, unused))
+    in_prompt = [*plan.prompt_columns, *["input"] * reads_input]
+    columns = ", ".join(" + ".join(in_prompt) if name == shape.main else name for name in own)
     if not shape.has_prompt:
         return f"{shape.kind} ({columns})"
     styles = {"chat": "in the chat template", "raw": "joined as they are", "alpaca": "in Alpaca's form"}

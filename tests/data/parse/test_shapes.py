@@ -183,3 +183,12 @@ def test_the_summary_names_the_columns_that_are_read_and_those_that_are_not(prep
     [source] = prepare([{"id": 1, "context": "c", "question": "q", "answer": "a"}]).summary["sources"]
     assert source["unused_columns"] == ["id"]
     assert source["read_as"] == ["prompt and answer (context + question, answer), in the chat template"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "columns"), [({}, "instruction + input"), ({"ignore_columns": "input"}, "instruction")]
+)
+def test_the_summary_names_alpacas_input_if_it_is_read(prepare, flags, columns):
+    data = prepare([{"instruction": "Add.", "input": "2 and 3", "output": "5"}], **flags)
+    [source] = data.summary["sources"]
+    assert source["read_as"] == [f"Alpaca ({columns}, output), in the chat template"]
