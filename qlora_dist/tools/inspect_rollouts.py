@@ -66,7 +66,8 @@ def sample_rollouts(
     shown, no_signal = sample(range(count)), None
     if not has_signal(shown):
         further = range(count, min(_PROMPTS_TRIED, len(data.train)))
-        logger.info("These prompts' rewards tell no completions apart, so further ones are tried.")
+        if further:
+            logger.info("These prompts' rewards tell no completions apart, so further ones are tried.")
         starts = range(0, len(further), _PROMPTS_AT_A_TIME)
         if any(has_signal(sample(further[start : start + _PROMPTS_AT_A_TIME])) for start in starts):
             logger.info(f"Among the first {idle.prompts} prompts, some give a signal to learn from.")
