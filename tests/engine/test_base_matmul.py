@@ -184,6 +184,19 @@ def test_auto_takes_int8_where_it_is_faster_and_a_resume_keeps_it(auto, exact_in
     assert refused.codes == [2] and "--base_matmul was int8, and is now exact" in refused.console
 
 
+def time_int8_as_twice_as_fast():
+    from qlora_dist.engine import base_matmul
+
+    base_matmul.measure_int8_speedup = lambda *_: 2.0
+
+
+def test_auto_leaves_a_model_of_smollm2s_width_exact_whatever_the_timing(auto, tmp_path):
+    model = tiny.save_tiny_model(tmp_path / "model", hidden_size=576, intermediate_size=576)
+    flags = auto | {"base_model": model, "max_steps": 1}
+    outcome = train(tmp_path / "run", before=time_int8_as_twice_as_fast, **flags).succeeded()
+    assert stored_choices(outcome) == {"exact"} and "in int8" not in outcome.console
+
+
 def favour_int8_without_bfloat16():
     from qlora_dist.runtime.device import Device
 
